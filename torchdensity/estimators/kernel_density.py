@@ -1,0 +1,231 @@
+"""Kernel density estimation."""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from torchdensity.bandwidth.parametrisation import bandwidth_of, stretched
+from torchdensity.bandwidth.selection import check_usable, select_bandwidth
+from torchdensity.estimators.base import fitting
+from torchdensity.estimators.density import (
+    DensityEstimator,
+    excluded_rows,
+    one_per_row,
+    sample_shape,
+    sample_weights,
+)
+from torchdensity.estimators.growth import Appender
+from torchdensity.functional.arguments import BANDWIDTH_TYPES, bandwidth_factor, check_rtol
+from torchdensity.functional.density import Mixture
+from torchdensity.kernel_lookup import KernelLike, find_kernel, kernel_name
+from torchdensity.tensors import check_scales, widest_float
+
+
+class KernelDensity(DensityEstimator):
+    """Kernel density estimate: p(x) = sum_n w_n k((x - x_n) / h) / (h^D sum_n w_n).
+
+    Args:
+        bandwidth: a number in data units, a (D,) vector, a (D, D) matrix on the scale of a
+            covariance, or a rule: "scott" or "silverman".
+        kernel: a name, or a function from radii to the unnormalised kernel.
+        bandwidth_type: "scalar", "diagonal" or "full". None follows a number's shape, and is
+            "diagonal" for a rule.
+        trainable: expose the bandwidth as the parameter ``log_stretch``.
+        rtol: the allowed error in log density near the data; None is 1e-4, or 1e-10 in float64.
+
+    >>> kde = KernelDensity(bandwidth=1.0).fit([0.0, 1.0, 3.0])
+    >>> kde.score_samples([2.0]).round(6)
+    array([-1.718635])
+    """
+
+    _tensors = ("data_", "weights_", "scales_", "_bandwidth")
+    _facts = ("_kernel", "degenerate_axes_")
+    _extra_keys = frozenset({"log_stretch", "reference_factor"})
+
+    bandwidth: Any
+    kernel: KernelLike
+    bandwidth_type: str | None
+    trainable: bool
+    rtol: float | None
+
+    data_: Tensor
+    weights_: Tensor | None
+    scales_: Tensor | None
+    degenerate_axes_: list[int]
+    log_stretch: nn.Parameter | None
+    reference_factor: Tensor | None
+    _bandwidth: Tensor
+    _kernel: KernelLike
+
+    def __init__(
+        self,
+        bandwidth: Any = "scott",
+        kernel: KernelLike = "gaussian",
+        bandwidth_type: str | None = None,
+        trainable: bool = False,
+        rtol: float | None = None,
+    ) -> None:
+        super().__init__(
+            bandwidth=bandwidth,
+            kernel=kernel,
+            bandwidth_type=bandwidth_type,
+            trainable=trainable,
+            rtol=rtol,
+        )
+        # The parameter exists before fit, and is never rebound, so any optimiser made earlier holds it.
+        self.register_parameter("log_stretch", nn.Parameter(torch.zeros(())) if trainable else None)
+        self.register_buffer("reference_factor", None)
+
+    @fitting
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, sample_scale: Any = None) -> Self:
+        """Copy (N, D) or (N,) data and resolve the bandwidth; ``y`` is ignored.
+
+        ``sample_scale`` gives each point its own multiple of the bandwidth.
+        """
+        data, facts = self._training_points(X)
+        columns = (data, sample_weights(sample_weight, data), _sample_scales(sample_scale, data))
+        copies = [c if c is None else c.clone(memory_format=torch.contiguous_format) for c in columns]
+        self._fit(*copies, facts)
+        return self
+
+    @fitting
+    def partial_fit(
+        self, X: Any, y: Any = None, sample_weight: Any = None, sample_scale: Any = None
+    ) -> Self:
+        """Append rows. A rule then sees all the data so far; a trainable bandwidth keeps its value."""
+        if not self.__sklearn_is_fitted__():
+            return self.fit(X, y, sample_weight, sample_scale)
+        new, facts = self._training_points(X, appending=True)
+        new_weights = sample_weights(sample_weight, new, allow_all_zero=True)
+        new_scales = _sample_scales(sample_scale, new)
+        appender, counts = self._cache.get("appender") or Appender(), (len(self.data_), len(new))
+        data = appender.extend("data", self.data_, new)
+        weights = appender.extend_optional("weights", self.weights_, new_weights, *counts)
+        scales = appender.extend_optional("scales", self.scales_, new_scales, *counts)
+        if self.reference_factor is None:
+            self._fit(data, weights, scales, facts, earlier=self._cache.get("spread"))
+        else:
+            self._commit(data.device, data_=data, weights_=weights, scales_=scales)
+        self._cache["appender"] = appender
+        return self
+
+    def _fit(self, data: Any, weights: Any, scales: Any, facts: Any, earlier: Any = None) -> None:
+        check_rtol(self.rtol)
+        kernel = find_kernel(self.kernel)
+        kernel.log_mass(data.shape[1])  # Refuses a profile that cannot be normalised.
+        chosen = select_bandwidth(self.bandwidth, self.bandwidth_type, kernel, data, weights, earlier)
+        self._commit(
+            data.device,
+            data_=data,
+            weights_=weights,
+            scales_=scales,
+            _bandwidth=chosen.bandwidth,
+            _kernel=self.kernel,
+            degenerate_axes_=chosen.degenerate_axes,
+            **facts,
+        )
+        self._start_training_from()
+        if chosen.spread is not None:
+            self._cache["spread"] = (chosen.spread, len(data))
+
+    def _start_training_from(self, reference: Tensor | None = None, stretch: Tensor | None = None) -> None:
+        if not self.trainable:
+            self.log_stretch = self.reference_factor = None
+            return
+        if reference is None or stretch is None:
+            reference = self._fixed_factor().clone()
+            stretch = self.data_.new_zeros(self._bandwidth.shape)
+        if self.log_stretch is None:
+            self.log_stretch = nn.Parameter(stretch)
+        self.log_stretch.data, self.log_stretch.grad = stretch, None
+        self.reference_factor = reference
+
+    def _saved_state(self) -> dict[str, Any]:
+        return super()._saved_state() | {"_bandwidth": self._wide_bandwidth()}
+
+    def _restore(self, device: torch.device, parameters: dict[str, Any], state: dict[str, Any]) -> None:
+        find_kernel(state["_kernel"])
+        check_usable(state["_bandwidth"].double().cpu(), torch.float64)
+        trained = state.pop("reference_factor", None), state.pop("log_stretch", None)
+        super()._restore(device, parameters | {"trainable": self.trainable}, state)
+        self._start_training_from(*trained)
+
+    def _fixed_factor(self) -> Tensor:
+        bandwidth = self._bandwidth.to(widest_float(self._bandwidth.device))
+        return bandwidth_factor(bandwidth, BANDWIDTH_TYPES[bandwidth.ndim])
+
+    def _factor(self) -> Tensor:
+        if self.reference_factor is None or self.log_stretch is None:
+            return self._fixed_factor()
+        return stretched(self.reference_factor.to(widest_float(self.data_.device)), self.log_stretch)
+
+    def _wide_bandwidth(self) -> Tensor:
+        if self.reference_factor is None:
+            return self._bandwidth
+        return bandwidth_of(self._factor(), self._bandwidth.shape)
+
+    @property
+    def bandwidth_(self) -> Tensor:
+        """The bandwidth in data units: (), (D,) or (D, D). Differentiable if trainable."""
+        self._require_fitted()
+        return self._wide_bandwidth().to(torch.promote_types(self.data_.dtype, torch.float32), copy=True)
+
+    def _mixture(self, dtype: torch.dtype = torch.float32) -> Mixture:
+        """The fitted density, computing in ``dtype`` or the data's type, whichever is wider."""
+        self._require_fitted()
+        dtype = torch.promote_types(dtype, self.data_.dtype)
+
+        def column(values: Tensor | None) -> Tensor | None:
+            return None if values is None else values.to(torch.promote_types(dtype, values.dtype))[None]
+
+        def build(reused: bool) -> Mixture:
+            check_rtol(self.rtol)
+            return Mixture(
+                self.data_.to(dtype)[None],
+                self._factor()[None],
+                kernel_name(self._kernel),
+                column(self.weights_),
+                column(self.scales_),
+                None if self.rtol is None else float(self.rtol),
+                checked=True,
+                reused=reused,
+            )
+
+        if self.reference_factor is not None:
+            return build(False)
+        mixture: Mixture = self._cached((dtype, self.rtol, kernel_name(self._kernel)), build)
+        return mixture
+
+    def forward(self, X: Any, exclude: Any = None) -> Tensor:
+        """Log densities, (..., D) -> (...); ``exclude`` names a training row to leave out of each."""
+        query, shape = self._query_points(X)
+        mixture = self._mixture(query.dtype)
+        rows = excluded_rows(exclude, shape, self.data_)
+        query = query.to(mixture.data.dtype)[None]
+        return mixture.log_prob(query, None if rows is None else rows[None]).reshape(shape)
+
+    def loo_log_prob(self) -> Tensor:
+        """Each training point's log density under all the other rows, (N,)."""
+        mixture = self._mixture()
+        if self.weights_ is not None and int((self.weights_ > 0).sum()) < 2:
+            raise ValueError("leaving one row out needs at least two rows of positive weight")
+        rows = torch.arange(len(self.data_), device=self.data_.device)
+        return mixture.log_prob(mixture.data, rows[None])[0]
+
+    def rsample(self, n: Any = 1, generator: torch.Generator | None = None) -> Tensor:
+        """Like :meth:`sample`, keeping the gradient to a trainable bandwidth."""
+        shape = sample_shape(n)
+        return self._as_samples(self._mixture().draw(shape.numel(), generator), shape)
+
+    def sample(self, n: Any = 1, generator: torch.Generator | None = None) -> Tensor:
+        """Draw ``n`` points, or a shape of them; the generator defaults to torch's own."""
+        with torch.no_grad():
+            return self.rsample(n, generator)
+
+
+def _sample_scales(values: Any, points: Tensor) -> Tensor | None:
+    scales = one_per_row(values, "sample_scale", points)
+    if scales is not None:
+        check_scales(scales, "sample_scale")
+    return scales

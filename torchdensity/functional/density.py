@@ -1,0 +1,173 @@
+"""The kernel density itself."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchdensity.functional.arguments import (
+    Batch,
+    bandwidth_factor,
+    check_rtol,
+    per_point,
+    point_sets,
+    read_bandwidth,
+    row_indices,
+)
+from torchdensity.kernel_lookup import KernelLike, kernel_name, log_kernel_mass, named_kernel
+from torchdensity.pairwise.autograd import log_kernel_sum
+from torchdensity.pairwise.planner import Operands
+
+
+def sum_of_others(weights: Tensor) -> Tensor:
+    """The total without each weight in turn; subtracting would cancel next to a dominant weight."""
+    before = torch.nn.functional.pad(weights[..., :-1].cumsum(-1), (1, 0))
+    after = torch.nn.functional.pad(weights[..., 1:].flip(-1).cumsum(-1).flip(-1), (0, 1))
+    return before + after
+
+
+class Mixture:
+    """A batch of kernel densities: data (B, N, D), and a factor (B, 1), (B, D) or (B, D, D).
+
+    With ``reused``, the inputs are known to be valid and fixed, and sorted copies are kept.
+    """
+
+    def __init__(
+        self,
+        data: Tensor,
+        factor: Tensor,
+        kernel: str = "gaussian",
+        weights: Tensor | None = None,
+        scales: Tensor | None = None,
+        rtol: float | None = None,
+        checked: bool = False,
+        reused: bool = False,
+    ) -> None:
+        self.data, self.factor, self.kernel = data, factor, kernel
+        self.weights, self.scales = weights, scales
+        self.rtol, self.checked = rtol, checked
+        self.cache: dict[Any, Any] | None = {} if reused else None
+        _, count, dim = data.shape
+        if factor.ndim == 3:
+            identity = torch.eye(dim, dtype=factor.dtype, device=factor.device)
+            self.metric = torch.linalg.solve_triangular(factor, identity, upper=False)
+            log_volume = factor.diagonal(dim1=1, dim2=2).log().sum(1, keepdim=True)
+        else:
+            self.metric = factor
+            log_volume = factor.log() * dim if factor.shape[1] == 1 else factor.log().sum(1, keepdim=True)
+        self.log_volume = log_volume + log_kernel_mass(kernel, int(dim))
+        self.log_total: Tensor | float = math.log(count)
+        if weights is not None:
+            self.log_total = weights.to(factor.dtype).sum(1, keepdim=True).log()
+
+    def operands(self, query: Tensor, exclude: Tensor | None = None) -> Operands:
+        ids = None
+        if exclude is not None:
+            ids = torch.arange(self.data.shape[1], device=exclude.device).expand(len(exclude), -1)
+        return Operands(query, self.data, self.metric, self.weights, self.scales, exclude, ids)
+
+    def log_sum(self, query: Tensor, exclude: Tensor | None = None) -> Tensor:
+        operands = self.operands(query, exclude)
+        return log_kernel_sum(operands, self.kernel, self.rtol, self.checked, self.cache)
+
+    def log_normaliser(self, exclude: Tensor | None = None) -> Tensor:
+        if exclude is None:
+            return self.log_volume + self.log_total
+        if self.data.shape[1] < 2:
+            raise ValueError("exclude: leaving one row out needs at least two rows of data")
+        if self.weights is None:
+            return self.log_volume + math.log(self.data.shape[1] - 1)
+        others = sum_of_others(self.weights.to(self.factor.dtype))
+        return self.log_volume + others.gather(1, exclude).log()
+
+    def log_prob(self, query: Tensor, exclude: Tensor | None = None) -> Tensor:
+        """Log densities (B, M) at (B, M, D), each without the row that ``exclude`` (B, M) names."""
+        return (self.log_sum(query, exclude) - self.log_normaliser(exclude)).to(query.dtype)
+
+    def draw(self, count: int, generator: torch.Generator | None) -> Tensor:
+        """(count, D) samples of the first density, differentiable in its bandwidth."""
+        data, factor = self.data[0], self.factor[0]
+        if self.weights is None:
+            rows = torch.randint(len(data), (count,), generator=generator, device=data.device)
+        else:
+            # torch.multinomial stops at 2^24 categories.
+            cumulative = self.weights[0].cumsum(0, dtype=factor.dtype)
+            share = cumulative.new_empty(count).uniform_(generator=generator)
+            rows = torch.searchsorted(cumulative / cumulative[-1], share, right=True)
+        centres = data[rows]
+        noise = named_kernel(self.kernel).draw(centres, generator)
+        if self.scales is not None:
+            noise = noise * self.scales[0, rows, None]
+        offsets = noise.to(factor.dtype) @ factor.mT if factor.ndim == 2 else noise * factor
+        return (centres + offsets).to(data.dtype)
+
+
+def batched_mixture(
+    query: Tensor,
+    data: Tensor,
+    bandwidth: Any,
+    kernel: KernelLike,
+    weights: Any,
+    bandwidth_type: str | None,
+    scales: Any = None,
+    rtol: float | None = None,
+) -> tuple[Mixture, Batch]:
+    """The mixture that a functional form's arguments describe, with its batch axes folded."""
+    check_rtol(rtol)
+    weights, scales = per_point(weights, "weights", data), per_point(scales, "scales", data)
+    bandwidth, kind = read_bandwidth(bandwidth, bandwidth_type, data)
+    factor, axes = bandwidth_factor(bandwidth, kind), 2 if kind == "full" else 1
+    batch = Batch(query, (data, 2), (factor, axes), (weights, 1), (scales, 1))
+    mixture = Mixture(
+        batch.fold(data, 2),
+        batch.fold(factor, axes),
+        kernel_name(kernel),
+        batch.fold_optional(weights),
+        batch.fold_optional(scales),
+        None if rtol is None else float(rtol),
+    )
+    return mixture, batch
+
+
+def kde_log_prob(
+    query: Any,
+    data: Any,
+    bandwidth: Any,
+    kernel: KernelLike = "gaussian",
+    weights: Any = None,
+    *,
+    bandwidth_type: str | None = None,
+    scales: Any = None,
+    exclude: Any = None,
+    rtol: float | None = None,
+) -> Tensor:
+    """Log kernel density of ``data`` at ``query``, differentiable in every float argument.
+
+    p(x) = sum_n w_n k((x - x_n) / h) / (h^D sum_n w_n)
+
+    Args:
+        query: (..., M, D). A row with NaN scores NaN.
+        data: (..., N, D).
+        bandwidth: a number, a (D,) vector, or a (D, D) matrix on the scale of a covariance.
+        kernel: a name, or a function from radii to the unnormalised kernel.
+        weights: (..., N), non-negative.
+        bandwidth_type: "scalar", "diagonal" or "full"; needed when ``bandwidth`` has batch axes.
+        scales: (..., N), each point's multiple of the bandwidth.
+        exclude: (..., M), the row of ``data`` to leave out for each query.
+        rtol: the allowed error in log density near the data.
+
+    Returns:
+        (..., M) log densities.
+
+    >>> kde_log_prob(torch.tensor([[2.0]]), torch.tensor([[0.0], [1.0], [3.0]]), 1.0)
+    tensor([-1.7186])
+    """
+    query, data = point_sets(query, data)
+    mixture, batch = batched_mixture(query, data, bandwidth, kernel, weights, bandwidth_type, scales, rtol)
+    if exclude is not None:
+        exclude = row_indices(exclude, data.shape[-2], "exclude", data.device)
+        if exclude.shape[-1:] != query.shape[-2:-1]:
+            raise ValueError(f"exclude must name one row for each query, got shape {tuple(exclude.shape)}")
+        exclude = batch.fold_queries(exclude, 0)
+    return batch.unfold(mixture.log_prob(batch.fold_queries(query, 1), exclude))

@@ -1,0 +1,1 @@
+"""The engine: reductions over (query, point) pairs that never store the pairs."""

@@ -1,0 +1,1 @@
+"""Inner loops only: torch (any device; the reference), Numba (CPU) and Triton (CUDA)."""

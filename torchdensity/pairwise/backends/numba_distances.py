@@ -1,0 +1,269 @@
+"""Squared distances from one block of query lanes to a node of the tree, or to a leaf's points.
+
+All arguments are pointers. A leaf's coordinates are (D, LEAF); ``r2`` is (LEAF, width).
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from torchdensity.pairwise.backends.numba_cache import REORDERABLE, inner
+from torchdensity.pairwise.backends.numba_lanes import (
+    any_above,
+    lane_sum,
+    lanewise,
+    largest,
+    load,
+    maximum,
+    minimum,
+    pointer,
+    prefetch,
+    sqrt,
+    spread,
+    store,
+    xp,
+)
+from torchdensity.pairwise.backends.numba_tree import BOX_DIMENSIONS, LEAF
+
+# Summing the axes in runs keeps the operands in the first-level cache and rounding errors short.
+AXIS_RUN = 32
+# The error of a product distance, in units of rounding of |q|^2 + |x|^2.
+PRODUCT_ROUNDINGS = 16
+PRODUCT_DIMENSIONS = 3
+_ROUNDING_MARGIN = 1e-4
+INF = float("inf")
+
+
+class Block(NamedTuple):
+    """A block of queries, with the scratch space its loops share."""
+
+    width: int
+    dim: int
+    scale: Any
+    coords: Any  # (D, LEAF)
+    residual: Any
+    has_residual: bool
+    max_norm: bool
+    centre: Any  # (D,)
+    centred: Any  # (D, width): -2 (q - centre) * scale
+    norms: Any  # (runs + 1, width): |q - centre|^2 for each run of axes, then for all
+    spread2: float  # the mean of |q - centre|^2
+    packed: Any  # (AXIS_RUN + 2, LEAF): (x - centre) * scale, its norm in this run, and in all
+    r2: Any
+    rows: Any  # (LEAF + 4,) indices into the leaf
+
+
+@inner
+def scratch_size(dim: int, width: int) -> int:
+    return (LEAF + dim + dim // AXIS_RUN + 2) * width + (AXIS_RUN + 2) * LEAF + dim
+
+
+@inner
+def open_block(
+    queries: Any,
+    residual: Any,
+    scale: Any,
+    b: int,
+    start: int,
+    settings: Any,
+    scratch: Any,
+    rows: Any,
+) -> Any:
+    """Lay out the scratch space, and centre the queries on their mean to keep products small."""
+    width, dim = settings.width, scale.shape[1]
+    runs = (dim + AXIS_RUN - 1) // AXIS_RUN
+    packed = pointer(scratch, LEAF * width)
+    centred = pointer(packed, (AXIS_RUN + 2) * LEAF)
+    norms = pointer(centred, dim * width)
+    centre = pointer(norms, (runs + 1) * width)
+    offset = (b * queries.tiles.shape[1] + start // LEAF) * dim * LEAF + start % LEAF
+    coords, own_residual = pointer(queries.tiles, offset), pointer(residual, offset)
+    total = spread(scratch, 0)
+    for run in range(runs):
+        norm = spread(scratch, 0)
+        for d in range(run * AXIS_RUN, min(run * AXIS_RUN + AXIS_RUN, dim)):
+            q = load(coords, d * LEAF)
+            centre[d] = lane_sum(q * (1 / width))
+            u = q - centre[d]
+            if residual.size:
+                u += load(own_residual, d * LEAF)
+            u *= scale[b, d]
+            store(centred, d * width, u * -2.0)
+            norm += u * u
+        store(norms, run * width, norm)
+        total += norm
+    store(norms, runs * width, total)
+    return Block(
+        width, dim, pointer(scale, b * dim), coords, own_residual, residual.size > 0,
+        settings.max_norm, centre, centred, norms, lane_sum(total) / width, packed, scratch, rows,
+    )  # fmt: skip
+
+
+@functools.partial(inner, fastmath=REORDERABLE)
+def _centre_distance2(block: Any, centre: Any) -> Any:
+    total = block.scale[0] * np.float32(0)
+    for d in range(block.dim):
+        u = (block.centre[d] - centre[d]) * block.scale[d]
+        total += u * u
+    return total
+
+
+@functools.partial(inner, inline="always")
+def push_children(block: Any, tree: Any, b: int, node: int, stack: Any, depth: int) -> int:
+    """Stack a node's children so that the nearer is visited first; returns the new depth."""
+    left, right = node + 1, node + 2 * tree.leaves[b, node + 1]
+    centres = pointer(tree.centre, b * tree.leaves.shape[1] * block.dim)
+    to_left = _centre_distance2(block, pointer(centres, left * block.dim))
+    to_right = _centre_distance2(block, pointer(centres, right * block.dim))
+    stack[depth], stack[depth + 1] = (right, left) if to_left < to_right else (left, right)
+    return depth + 2
+
+
+@inner
+def _box_gap(block: Any, low: Any, high: Any) -> Any:
+    gap2 = spread(low, 0)
+    for d in range(block.dim):
+        q = load(block.coords, d * LEAF)
+        u = maximum(maximum(low[d] - q, q - high[d]), 0.0) * block.scale[d]
+        gap2 = maximum(gap2, u * u) if block.max_norm else gap2 + u * u
+    return gap2 * (1 - _ROUNDING_MARGIN)
+
+
+@inner
+def _ball_gap(block: Any, centre: Any, radius: Any) -> Any:
+    even = odd = spread(centre, 0)
+    for d in range(block.dim):
+        u = (load(block.coords, d * LEAF) - centre[d]) * block.scale[d]
+        even, odd = odd, even + u * u
+    gap = maximum(sqrt(even + odd) * (1 - _ROUNDING_MARGIN) - radius * (1 + _ROUNDING_MARGIN), 0.0)
+    return gap * gap
+
+
+@functools.partial(inner, inline="always")
+def gap_to_node(block: Any, tree: Any, b: int, node: int) -> Any:
+    """Whether a bound was worth computing, and each lane's least squared distance to the node."""
+    at = (b * tree.leaves.shape[1] + node) * block.dim
+    if block.dim <= BOX_DIMENSIONS or block.max_norm:
+        return True, _box_gap(block, pointer(tree.low, at), pointer(tree.high, at))
+    centre, radius = pointer(tree.centre, at), tree.radius[b, node]
+    # In many dimensions the queries lie near a shell about their centre, at right angles to the node.
+    if _centre_distance2(block, centre) + block.spread2 < 2.5 * radius * radius:
+        return False, spread(centre, 0)
+    return True, _ball_gap(block, centre, radius)
+
+
+@inner
+def by_differences(block: Any, x: Any, x_residual: Any, count: int) -> None:
+    """Fill the first ``count`` of ``block.rows`` exactly: subtract first, then scale."""
+    width, rows, r2 = block.width, block.rows, block.r2
+    zero = spread(r2, 0)
+    rows[count] = rows[count - 1]
+    for k in range(0, count, 2):
+        i, j = rows[k], rows[k + 1]
+        total_i = total_j = zero
+        for start in range(0, block.dim, AXIS_RUN):
+            sum_i = sum_j = zero
+            for d in range(start, min(start + AXIS_RUN, block.dim)):
+                q = load(block.coords, d * LEAF)
+                u, v = q - x[d * LEAF + i], q - x[d * LEAF + j]
+                if block.has_residual:
+                    q = load(block.residual, d * LEAF)
+                    u += q - x_residual[d * LEAF + i]
+                    v += q - x_residual[d * LEAF + j]
+                u, v = u * block.scale[d], v * block.scale[d]
+                if block.max_norm:
+                    total_i, total_j = maximum(total_i, u * u), maximum(total_j, v * v)
+                else:
+                    sum_i, sum_j = sum_i + u * u, sum_j + v * v
+            total_i, total_j = total_i + sum_i, total_j + sum_j
+        store(r2, i * width, total_i)
+        store(r2, j * width, total_j)
+
+
+@inner
+def by_product(block: Any, x: Any, x_residual: Any, count: int) -> Any:
+    """Fill the rows as |q|^2 + |x|^2 - 2 q.x; returns each lane's smallest."""
+    width, packed, r2 = block.width, block.packed, block.r2
+    run_norm, norm = AXIS_RUN * LEAF, (AXIS_RUN + 1) * LEAF
+    nearest = zero = spread(r2, 0)
+    for start in range(0, block.dim, AXIS_RUN):
+        axes = min(AXIS_RUN, block.dim - start)
+        for j in range(0, LEAF, width):
+            squares = zero
+            for d in range(start, start + axes):
+                u = load(x, d * LEAF + j) - block.centre[d]
+                if block.has_residual:
+                    u += load(x_residual, d * LEAF + j)
+                u *= block.scale[d]
+                store(packed, (d - start) * LEAF + j, u)
+                squares += u * u
+            store(packed, run_norm + j, squares)
+            store(packed, norm + j, squares + load(packed, norm + j) if start else squares)
+        nearest = spread(r2, INF)
+        ahead = (start + AXIS_RUN) * LEAF
+        for j in range(0, count, 4):
+            own = load(block.norms, start // AXIS_RUN * width)
+            s0, s1 = own + packed[run_norm + j], own + packed[run_norm + j + 1]
+            s2, s3 = own + packed[run_norm + j + 2], own + packed[run_norm + j + 3]
+            for d in range(axes):
+                q, at = load(block.centred, (start + d) * width), d * LEAF + j
+                s0, s1 = s0 + q * packed[at], s1 + q * packed[at + 1]
+                s2, s3 = s2 + q * packed[at + 2], s3 + q * packed[at + 3]
+                prefetch(x, ahead + j * AXIS_RUN + 4 * d)
+            at = j * width
+            if start:
+                s0, s1 = s0 + load(r2, at), s1 + load(r2, at + width)
+                s2, s3 = s2 + load(r2, at + 2 * width), s3 + load(r2, at + 3 * width)
+            store(r2, at, s0)
+            store(r2, at + width, s1)
+            store(r2, at + 2 * width, s2)
+            store(r2, at + 3 * width, s3)
+            nearest = minimum(nearest, minimum(minimum(s0, s1), minimum(s2, s3)))
+    return nearest
+
+
+@inner
+def measure_leaf(
+    block: Any, x: Any, x_residual: Any, count: int, trust: Any, try_product: bool
+) -> int:
+    """Fill ``block.r2`` to the accuracy that ``trust`` asks; returns how many rows were exact."""
+    doubtful = 0
+    if try_product:
+        nearest = by_product(block, x, x_residual, count)
+        norm = (AXIS_RUN + 1) * LEAF
+        own = load(block.norms, (block.dim + AXIS_RUN - 1) // AXIS_RUN * block.width)
+        limit = own * trust.share - trust.slack
+        norms = load(block.packed, norm)
+        for j in range(block.width, LEAF, block.width):
+            norms = maximum(norms, load(block.packed, norm + j))
+        widest = largest(norms)
+        # Norms this large may have overflowed in the product, so no distance to them is trusted.
+        if not any_above(own + widest, spread(x, 1e36)):
+            if not any_above(maximum(limit + widest * trust.share, trust.floor), nearest):
+                return 0
+            for j in range(count):
+                bound = maximum(limit + block.packed[norm + j] * trust.share, trust.floor)
+                block.rows[doubtful] = j
+                doubtful += any_above(bound, load(block.r2, j * block.width))
+            if doubtful:
+                by_differences(block, x, x_residual, doubtful)
+            return doubtful
+    for j in range(count):
+        block.rows[j] = j
+    by_differences(block, x, x_residual, count)
+    return count
+
+
+@lanewise
+def _unless_equal(r2: Any, left: Any, right: Any) -> Any:
+    return xp.where(left.compare("!=", right), r2, INF)
+
+
+@inner
+def exclude_pairs(block: Any, query_ids: Any, ids: Any, count: int) -> None:
+    """Move pairs with equal ids infinitely far apart."""
+    own = load(query_ids, 0)
+    for j in range(count):
+        at = j * block.width
+        store(block.r2, at, _unless_equal(load(block.r2, at), own, spread(ids, ids[j])))

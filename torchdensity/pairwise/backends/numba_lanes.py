@@ -1,0 +1,333 @@
+"""An explicit SIMD value for Numba: a few vector registers' worth of numbers, one per query.
+
+LLVM's auto-vectoriser neither keeps blocks of accumulators in registers nor stays in float32
+around Python constants. Spelling the vectors out does both, on any processor.
+"""
+
+import functools
+import inspect
+import math
+import operator
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from llvmlite import binding, ir
+from numba import config, types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+
+def _lane_bytes() -> int:
+    """Four blocks of lanes must fit in half the vector registers."""
+    features = config.CPU_FEATURES
+    if features is None:
+        features = binding.get_host_cpu_features().flatten()
+    return 256 if "+avx512f" in features else 64
+
+
+LANE_BYTES = _lane_bytes()
+
+
+class Lanes(types.Type):
+    def __init__(self, dtype: Any) -> None:
+        self.dtype = dtype
+        self.count = LANE_BYTES * 8 // dtype.bitwidth
+        super().__init__(f"Lanes({dtype})")
+
+
+@register_model(Lanes)
+class _LanesModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, lanes: Lanes) -> None:
+        element = manager.lookup(lanes.dtype).get_value_type()
+        super().__init__(manager, lanes, ir.VectorType(element, lanes.count))
+
+
+def _broadcast(builder: Any, scalar: Any, count: int) -> Any:
+    undefined = ir.Constant(ir.VectorType(scalar.type, count), ir.Undefined)
+    first = builder.insert_element(undefined, scalar, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, undefined, ir.VectorType(ir.IntType(32), count)(None))
+
+
+class Traced:
+    """Lanes during code generation: Python arithmetic on it emits vector instructions."""
+
+    def __init__(self, builder: Any, value: Any) -> None:
+        self.builder, self.value = builder, value
+
+    @property
+    def single(self) -> bool:
+        return isinstance(self.value.type.element, ir.FloatType)
+
+    def like(self, other: Any) -> "Traced":
+        if isinstance(other, Traced):
+            return other
+        kind = self.value.type
+        return Traced(self.builder, _broadcast(self.builder, kind.element(other), kind.count))
+
+    def emit(self, instruction: str, *operands: Any, **options: Any) -> "Traced":
+        values = [self.like(operand).value for operand in operands]
+        return Traced(self.builder, getattr(self.builder, instruction)(*values, **options))
+
+    def compare(self, relation: str, other: Any) -> "Traced":
+        integer = isinstance(self.value.type.element, ir.IntType)
+        emit = self.builder.icmp_signed if integer else self.builder.fcmp_ordered
+        return Traced(self.builder, emit(relation, self.value, self.like(other).value))
+
+    def cast(self, element: Any) -> "Traced":
+        kind = ir.VectorType(element, self.value.type.count)
+        return Traced(self.builder, self.builder.bitcast(self.value, kind))
+
+    # "contract" allows fused multiply-adds and nothing else: infinities keep their meaning.
+    def __add__(self, other: Any) -> "Traced":
+        return self.emit("fadd", self, other, flags=["contract"])
+
+    def __sub__(self, other: Any) -> "Traced":
+        return self.emit("fsub", self, other, flags=["contract"])
+
+    def __mul__(self, other: Any) -> "Traced":
+        return self.emit("fmul", self, other, flags=["contract"])
+
+    def __truediv__(self, other: Any) -> "Traced":
+        return self.emit("fdiv", self, other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __rsub__(self, other: Any) -> "Traced":
+        return self.like(other) - self
+
+    def __rtruediv__(self, other: Any) -> "Traced":
+        return self.like(other) / self
+
+    def __neg__(self) -> "Traced":
+        return self * -1.0
+
+    def __lt__(self, other: Any) -> "Traced":
+        return self.compare("<", other)
+
+    def __gt__(self, other: Any) -> "Traced":
+        return self.compare(">", other)
+
+
+def _where(mask: Traced, chosen: Any, other: Any) -> Traced:
+    return (chosen if isinstance(chosen, Traced) else other).emit("select", mask, chosen, other)
+
+
+def _sqrt(x: Traced) -> Traced:
+    kind = x.value.type
+    name = f"llvm.sqrt.v{kind.count}f{32 if x.single else 64}"
+    root = cgutils.get_or_insert_function(x.builder.module, ir.FunctionType(kind, [kind]), name)
+    return Traced(x.builder, x.builder.call(root, [x.value]))
+
+
+@functools.cache
+def _exp_coefficients(degree: int) -> list[float]:
+    """A near-minimax polynomial for exp on +-log(2)/2 that is exactly 1 at 0; highest power first."""
+    half = math.log(2) / 2
+    fit = np.polynomial.Chebyshev.interpolate(
+        lambda x: sum(x**n / math.factorial(n + 1) for n in range(20)), degree - 1, [-half, half]
+    )
+    return [*map(float, fit.convert(kind=np.polynomial.Polynomial).coef[::-1]), 1.0]
+
+
+def _exp(x: Traced) -> Traced:
+    """exp(x) for x below overflow; zero for NaN and wherever the result would be near subnormal."""
+    bits, mantissa, degree, lowest = (32, 23, 5, -80.0) if x.single else (64, 52, 9, -690.0)
+    # Adding this constant rounds to a whole number and leaves it in the low mantissa bits.
+    rounder = 1.5 * 2.0**mantissa
+    rounded = x * (1 / math.log(2)) + rounder
+    rest = x - (rounded - rounder) * math.log(2)
+    result, *lower = _exp_coefficients(degree)
+    series = x.like(result)
+    for coefficient in lower:
+        series = series * rest + coefficient
+    power = rounded.cast(ir.IntType(bits))
+    scaled = power.emit("add", power.emit("shl", power, mantissa), series.cast(ir.IntType(bits)))
+    return _where(x > lowest, scaled.cast(x.value.type.element), 0.0)
+
+
+xp = SimpleNamespace(
+    where=_where,
+    sqrt=_sqrt,
+    exp=_exp,
+    maximum=lambda a, b: _where(a > b, a, b),
+    minimum=lambda a, b: _where(a < b, a, b),
+    static_range=range,
+)
+
+
+def _register(name: Any, formula: Callable[..., Any], results: int) -> None:
+    """Make calls to ``name`` in jitted code emit ``formula``; scalars spread over the first lanes."""
+    parameters = inspect.signature(formula).parameters
+
+    def first_lanes(kinds: Any) -> Any:
+        return next((kind for kind in kinds if isinstance(kind, Lanes)), None)
+
+    def typer(*kinds: Any) -> Any:
+        lanes = first_lanes(kinds)
+        return types.UniTuple(lanes, results) if lanes is not None and results > 1 else lanes
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        lanes = first_lanes(signature.args)
+        operands = []
+        for kind, value in zip(signature.args, values, strict=True):
+            if not isinstance(kind, Lanes):
+                dtype = lanes.dtype
+                value = _broadcast(builder, context.cast(builder, value, kind, dtype), lanes.count)
+            operands.append(Traced(builder, value))
+        result = formula(*operands)
+        if results == 1:
+            return operands[0].like(result).value
+        parts = [operands[0].like(part).value for part in result]
+        return context.make_tuple(builder, signature.return_type, parts)
+
+    typer.__signature__ = inspect.signature(formula)  # type: ignore[attr-defined]
+    type_callable(name)(lambda context: typer)
+    others = [types.Any] * (len(parameters) - 1)
+    lower_builtin(name, Lanes, *others)(generate)
+    if len(parameters) == 2:
+        lower_builtin(name, types.Number, Lanes)(generate)
+
+
+def lanewise(formula: Callable[..., Any], results: int = 1) -> Any:
+    """Make a function of lanes, written with ``xp`` and arithmetic, callable from jitted code."""
+    _register(formula, formula, results)
+    return formula
+
+
+for _operators in (
+    (operator.add, operator.iadd),
+    (operator.sub, operator.isub),
+    (operator.mul, operator.imul),
+):
+    for _operator in _operators:
+        _register(_operator, _operators[0], 1)
+
+exp, sqrt = lanewise(xp.exp), lanewise(xp.sqrt)
+maximum, minimum = lanewise(xp.maximum), lanewise(xp.minimum)
+
+
+def _vector_address(builder: Any, start: Any, offset: Any, element: Any, count: int) -> Any:
+    address = builder.gep(start, [offset], source_etype=element)
+    return builder.bitcast(address, ir.VectorType(element, count).as_pointer())
+
+
+@intrinsic
+def pointer(context: Any, array: Any, offset: Any) -> Any:
+    """The address of a flat element of an array, or a pointer moved along; nothing is kept alive."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        start = values[0]
+        if isinstance(array, types.Array):
+            start = context.make_array(array)(context, builder, start).data
+        return builder.gep(start, [values[1]], source_etype=context.get_data_type(array.dtype))
+
+    return types.CPointer(array.dtype)(array, types.intp), generate
+
+
+@intrinsic
+def cache_line(context: Any, start: Any) -> Any:
+    """The first address from ``start`` on that begins a cache line."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        address = builder.ptrtoint(values[0], cgutils.intp_t)
+        skip = builder.and_(builder.neg(address), address.type(63))
+        raw = builder.bitcast(values[0], cgutils.voidptr_t)
+        return builder.bitcast(builder.gep(raw, [skip], source_etype=ir.IntType(8)), values[0].type)
+
+    return start(start), generate
+
+
+@intrinsic
+def keep_alive(context: Any, *arrays: Any) -> Any:
+    """A use of the arrays: Numba frees one after its last use, whatever still points into it."""
+    return types.void(types.StarArgTuple(arrays)), lambda *_: None
+
+
+@intrinsic
+def spread(context: Any, source: Any, value: Any) -> Any:
+    """Lanes of the element type of ``source``, all equal to ``value``."""
+    lanes = Lanes(source.dtype)
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _broadcast(builder, values[1], lanes.count)
+
+    return lanes(source, source.dtype), generate
+
+
+@intrinsic
+def load(context: Any, source: Any, offset: Any) -> Any:
+    lanes = Lanes(source.dtype)
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        kind = context.get_value_type(lanes)
+        address = _vector_address(builder, values[0], values[1], kind.element, kind.count)
+        return builder.load(address, align=4, typ=kind)
+
+    return lanes(source, types.intp), generate
+
+
+@intrinsic
+def store(context: Any, target: Any, offset: Any, lanes: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        kind = values[2].type
+        address = _vector_address(builder, values[0], values[1], kind.element, kind.count)
+        builder.store(values[2], address, align=4)
+
+    return types.void(target, types.intp, Lanes(target.dtype)), generate
+
+
+@intrinsic
+def accumulate(context: Any, target: Any, offset: Any, lanes: Any) -> Any:
+    """Add lanes to float64 memory, so that long float32 sums do not drift."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        wide = ir.VectorType(ir.DoubleType(), lanes.count)
+        address = _vector_address(builder, values[0], values[1], wide.element, wide.count)
+        total = builder.fadd(builder.load(address, align=8, typ=wide), builder.fpext(values[2], wide))
+        builder.store(total, address, align=8)
+
+    return types.void(types.CPointer(types.float64), types.intp, lanes), generate
+
+
+@intrinsic
+def any_above(context: Any, left: Any, right: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        mask = builder.bitcast(builder.fcmp_ordered(">", *values), ir.IntType(left.count))
+        return builder.icmp_unsigned("!=", mask, mask.type(0))
+
+    return types.boolean(left, left), generate
+
+
+def _across_lanes(combine: Callable[[Traced, Traced], Traced]) -> Any:
+    def reduce(context: Any, lanes: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            value, count, word = values[0], lanes.count, ir.IntType(32)
+            while count := count // 2:
+                picks = (ir.VectorType(word, count)(list(range(s, s + count))) for s in (0, count))
+                halves = [builder.shuffle_vector(value, value, pick) for pick in picks]
+                value = combine(*(Traced(builder, half) for half in halves)).value
+            return builder.extract_element(value, word(0))
+
+        return lanes.dtype(lanes), generate
+
+    return intrinsic(reduce)
+
+
+largest, lane_sum = _across_lanes(xp.maximum), _across_lanes(operator.add)
+
+
+@intrinsic
+def prefetch(context: Any, source: Any, offset: Any) -> Any:
+    """Start bringing a cache line to the second-level cache; any address is safe."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        element, word = context.get_data_type(source.dtype), ir.IntType(32)
+        address = builder.gep(values[0], [values[1]], source_etype=element)
+        address = builder.bitcast(address, cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [address.type, word, word, word])
+        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(hint, [address, word(0), word(2), word(1)])
+
+    return types.void(source, types.intp), generate

@@ -1,0 +1,133 @@
+"""Choosing the back end for each call."""
+
+import contextlib
+import functools
+import importlib
+import os
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from torchdensity.pairwise.problem import Problem
+
+BACKENDS = ("torch", "numba", "triton")
+# About a fiftieth of a second on the torch back end. Below it, nobody should wait for a compiler.
+_WORK_WORTH_COMPILING = 5e7
+_CALL_OVERHEAD_WORK = 1e6
+
+_forced: ContextVar[str | None] = ContextVar("torchdensity_backend", default=None)
+_listeners: ContextVar[tuple[list["Pass"], ...]] = ContextVar("torchdensity_passes", default=())
+_work_so_far: Counter[object] = Counter()
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One run of a reduction, as :func:`record_passes` reports it."""
+
+    backend: str
+    method: str
+    queries: int
+    points: int
+
+
+@contextlib.contextmanager
+def use_backend(name: str | None) -> Iterator[None]:
+    """Run this thread's calls on ``"torch"``, ``"numba"`` or ``"triton"``; None chooses per call.
+
+    A backward pass uses the back end that was in force for its forward pass.
+    """
+    if name is not None and name not in BACKENDS:
+        raise ValueError(f"name: unknown back end {name!r}; choose from {', '.join(BACKENDS)}")
+    token = _forced.set(name)
+    try:
+        yield
+    finally:
+        _forced.reset(token)
+
+
+@contextlib.contextmanager
+def record_passes() -> Iterator[list[Pass]]:
+    """Collect a :class:`Pass` for each reduction that this thread runs.
+
+    >>> with record_passes() as passes:
+    ...     kde.score_samples(queries)  # doctest: +SKIP
+    >>> passes[0].backend  # doctest: +SKIP
+    """
+    passes: list[Pass] = []
+    token = _listeners.set((*_listeners.get(), passes))
+    try:
+        yield passes
+    finally:
+        _listeners.reset(token)
+
+
+def forced_backend() -> str | None:
+    return _forced.get()
+
+
+def report(backend: str, method: str, queries: int, points: int) -> None:
+    for passes in _listeners.get():
+        passes.append(Pass(backend, method, queries, points))
+
+
+@functools.cache
+def _importable(backend: str) -> bool:
+    try:
+        importlib.import_module(backend)
+    except ImportError as error:
+        if error.name != backend:
+            warnings.warn(f"{backend} is installed but fails to load: {error}", stacklevel=2)
+        return False
+    return True
+
+
+def _compiled_backend(device: torch.device, built_in: bool, forced: str | None) -> str | None:
+    """The compiled back end that may run this job, if any; a forced one that cannot is an error."""
+    interpreted = forced == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
+    native = "triton" if interpreted else {"cpu": "numba", "cuda": "triton"}.get(device.type)
+    if forced is None:
+        return native if built_in else None
+    if forced != native:
+        raise ValueError(f"the {forced} back end cannot run on {device.type} tensors")
+    if not built_in:
+        raise ValueError(f"the {forced} back end runs only the named kernels; use 'torch'")
+    if not _importable(forced):
+        raise ImportError(f"the {forced} back end needs the {forced} package: pip install {forced}")
+    return native
+
+
+def choose_backend(like: Tensor, variant: object, work: float, built_in: bool = True) -> str:
+    """Pick the back end for a loop ``variant``; ``work`` counts pairs times their cost in axes."""
+    forced = _forced.get()
+    compiled = None if forced == "torch" else _compiled_backend(like.device, built_in, forced)
+    if compiled is None:
+        return "torch"
+    if forced is None:
+        # Small calls add up: a loop of them earns the compiler as one large call does.
+        key = (compiled, like.dtype, variant)
+        _work_so_far[key] += int(work + _CALL_OVERHEAD_WORK)
+        seen = work if torch.are_deterministic_algorithms_enabled() else _work_so_far[key]
+        if seen < _WORK_WORTH_COMPILING or not _importable(compiled):
+            return "torch"
+    return compiled
+
+
+@functools.cache
+def backend_module(backend: str, reduction: str) -> ModuleType:
+    return importlib.import_module(f"torchdensity.pairwise.backends.{backend}_{reduction}")
+
+
+def run_kernel_sum(problem: Problem) -> Tensor:
+    batch, queries, points, dim = problem.shape
+    work = batch * queries * points * (8 + dim / 4)
+    variant = (problem.kernel.name, problem.moments > 0)
+    backend = choose_backend(problem.scale, variant, work, problem.kernel.built_in)
+    report(backend, "pairs", batch * queries, points)
+    sums: Tensor = backend_module(backend, "sum").kernel_sum(problem)
+    return sums

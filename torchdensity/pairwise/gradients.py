@@ -1,0 +1,141 @@
+"""First derivatives of the log kernel sum, from the forward moments and one pass with roles swapped."""
+
+import dataclasses
+import math
+
+import torch
+from torch import Tensor
+
+from torchdensity.pairwise import planner
+from torchdensity.pairwise.planner import DIFFERENTIABLE, Forward, Frame, Operands, Options
+from torchdensity.pairwise.problem import FIRST, LOG_UNIT, RADIAL, TOLERANCE, TOTAL, Moments
+from torchdensity.tensors import widest_float
+
+# Deeper than this many nats, float32 exponents are too coarse to share a sum out among its terms.
+_DEEPEST_FLOAT32 = 1000.0
+# A matrix's gradient is assembled from positions, whose size in bandwidths multiplies its error.
+_WIDEST_FLOAT32_MATRIX = 50.0
+
+Gradients = list[Tensor | None]
+
+
+def log_sum_gradients(
+    upstream: Tensor, operands: Operands, forward: Forward, options: Options
+) -> Gradients:
+    """Gradients of ``(upstream * log_sum).sum()`` for the operands in ``options.wanted``."""
+    wanted = options.wanted
+    if upstream.numel() == 0:
+        return [torch.zeros_like(x) if on else None for x, on in zip(operands, wanted, strict=False)]  # type: ignore[arg-type]
+    options = dataclasses.replace(options, checked=True)
+    widths = (forward.by_query.shape[2], forward.by_bandwidth.shape[2])
+    if any(a > b for a, b in zip(planner.forward_widths(operands, wanted), widths, strict=True)):
+        # Under vmap, the forward pass cannot see which gradients will be asked for.
+        forward = planner.log_sum(operands, options)
+
+    matrix = operands.metric.ndim == 3
+    swapped = wanted[1] or wanted[3] or wanted[4] or (wanted[2] and matrix)
+    frame = planner.frame_for(operands, options) if swapped else None
+    coarse = _too_coarse(operands, forward, frame, options)
+    if coarse is None:
+        return _gradients(upstream, operands, forward, frame, options)
+    extra = _in_float64(upstream, operands, coarse, options)
+    if coarse.all():
+        return extra
+    rest = _gradients(upstream.masked_fill(coarse, 0), operands, forward, frame, options)
+    return [a if a is None or b is None else a + b for a, b in zip(rest, extra, strict=True)]
+
+
+def _too_coarse(
+    operands: Operands, forward: Forward, frame: Frame | None, options: Options
+) -> Tensor | None:
+    """Which queries (M,) need float64 for their terms' gradients; None if there are none."""
+    data, value = operands.data, forward.log_sum
+    if frame is None or data.dtype == widest_float(data.device):
+        return None
+    if options.wanted[2] and frame.whitener and frame.whitener.range > _WIDEST_FLOAT32_MATRIX:
+        return torch.ones_like(value[0], dtype=torch.bool)
+    height = value if frame.log_unit is None else value - frame.log_unit
+    if float(height.min()) > -_DEEPEST_FLOAT32:
+        return None
+    deep = ((height < -_DEEPEST_FLOAT32) & (height > -math.inf)).any(0)
+    return deep if deep.any() else None
+
+
+def _in_float64(upstream: Tensor, operands: Operands, rows: Tensor, options: Options) -> Gradients:
+    ids = operands.query_ids
+    wide = operands._replace(
+        query=operands.query[:, rows].double(),
+        data=operands.data.double(),
+        query_ids=None if ids is None else ids[:, rows],
+    )
+    options = dataclasses.replace(options, rtol=TOLERANCE[torch.float64], cache=None)
+    forward = planner.log_sum(wide, options)
+    gradients = log_sum_gradients(upstream[:, rows].double(), wide, forward, options)
+    if gradients[0] is not None:
+        by_query, gradients[0] = gradients[0], torch.zeros_like(operands.query, dtype=torch.float64)
+        gradients[0][:, rows] = by_query
+    return [g if g is None else g.to(x) for g, x in zip(gradients, operands, strict=False)]
+
+
+def _gradients(
+    upstream: Tensor, operands: Operands, forward: Forward, frame: Frame | None, options: Options
+) -> Gradients:
+    wanted, metric, dtype = options.wanted, operands.metric, operands.query.dtype
+    out: Gradients = [None] * DIFFERENTIABLE
+    upstream = upstream.to(dtype)
+    per_query = upstream[..., None]
+    # A NaN row that the loss ignores must not reach the other gradients.
+    ignored = per_query == 0
+    pull_on_query = (per_query * forward.by_query).masked_fill_(ignored, 0)
+    pull_on_data = None
+    if frame is not None:
+        pull_on_data, out[3], out[4] = _swapped_pass(upstream, operands, forward, frame, wanted)
+
+    pulls = (pull_on_query, pull_on_data)
+    for index, pull in enumerate(pulls):
+        if wanted[index] and pull is not None:
+            if metric.ndim == 3:
+                out[index] = (pull.to(metric.dtype) @ metric).to(dtype)
+            else:
+                out[index] = pull / metric.to(dtype)[:, None]
+    if wanted[2] and metric.ndim == 2:
+        by_bandwidth = (per_query * forward.by_bandwidth).masked_fill_(ignored, 0)
+        out[2] = by_bandwidth.sum(1) / metric
+    elif wanted[2]:
+        assert frame is not None and frame.whitener is not None and pull_on_data is not None
+        centre = frame.whitener.centre
+        query = planner.finite_queries(operands)[0]
+        out[2] = pull_on_query.to(metric.dtype).mT @ (query - centre)
+        out[2] += pull_on_data.to(metric.dtype).mT @ (operands.data - centre)
+    return out
+
+
+def _swapped_pass(
+    upstream: Tensor, operands: Operands, forward: Forward, frame: Frame, wanted: tuple[bool, ...]
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """Each data point sums over the queries, weighted by upstream / their own sums."""
+    _, data, metric, weights, scales, query_ids, _ = operands
+    dim, points = data.shape[2], frame.points
+    height = forward.log_sum if frame.log_unit is None else forward.log_sum - frame.log_unit
+    queries = frame.cloud(planner.finite_queries(operands)[0], query_ids)
+    log_weight = (upstream.abs().log() - height).to(frame.dtype)
+    queries.log_weight = log_weight.nan_to_num_(-math.inf, -math.inf, -math.inf)
+    queries.sign = upstream.sign().to(frame.dtype)
+    if not (upstream.device.type == "cpu" and math.isfinite(upstream.sum())):
+        # An overflowing loss must stay visible, for instance to a gradient scaler.
+        queries.sign = queries.sign + 0 * upstream.sum(1, keepdim=True).to(frame.dtype)
+    with_pull = wanted[1] or (wanted[2] and metric.ndim == 3)
+    as_queries = dataclasses.replace(points, log_weight=None, layouts={})
+    sums = frame.sums(as_queries, queries, Moments.FIRST if with_pull else Moments.RADIAL)
+
+    unit = sums[..., LOG_UNIT]
+    weighted = (unit if points.log_weight is None else unit + points.log_weight).exp()
+    pull = by_weight = by_scale = None
+    if with_pull:
+        pull = (sums[..., FIRST:] * weighted[..., None]).to(data.dtype)
+    if wanted[3] and weights is not None and frame.log_unit is not None:
+        log_factor = unit - frame.log_unit - (0 if scales is None else dim * scales.log())
+        by_weight = (log_factor.exp() * sums[..., TOTAL]).to(weights.dtype)
+    if wanted[4] and scales is not None:
+        by_scale = (weighted * (sums[..., RADIAL] - dim * sums[..., TOTAL]) / scales).to(scales.dtype)
+    return pull, by_weight, by_scale

@@ -1,0 +1,62 @@
+"""Sharing GIL-free loops between threads, safely under fork, concurrent callers and Ctrl-C."""
+
+import itertools
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+import torch
+
+_Result = TypeVar("_Result")
+
+_CHUNK_SECONDS = 0.02
+_WORTH_A_THREAD_SECONDS = 1.5e-4
+_CHUNKS_PER_THREAD = 8
+
+
+def _start_pool() -> None:
+    global _pool
+    # Threads start on demand, so the cap costs nothing.
+    _pool = ThreadPoolExecutor(max_workers=1024, thread_name_prefix="torchdensity")
+
+
+_pool: ThreadPoolExecutor
+_start_pool()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_pool)
+
+
+def run_in_chunks(work: Callable[[int, int], object], count: int, seconds: float) -> None:
+    """Call ``work(start, stop)`` over ``range(count)``, which takes one core about ``seconds``."""
+    threads = min(torch.get_num_threads(), count, int(seconds / _WORTH_A_THREAD_SECONDS))
+    if threads <= 1 and seconds < _CHUNK_SECONDS:
+        work(0, count)
+        return
+    balanced = min(threads * _CHUNKS_PER_THREAD, seconds / _WORTH_A_THREAD_SECONDS)
+    size = max(1, int(count / max(balanced, seconds / _CHUNK_SECONDS)))
+    starts = itertools.count(0, size)
+    abandoned = threading.Event()
+
+    def drain() -> None:
+        while not abandoned.is_set() and (start := next(starts)) < count:
+            work(start, min(start + size, count))
+
+    helpers: list[Future[None]] = []
+    try:
+        helpers.extend(_pool.submit(drain) for _ in range(threads - 1))
+        drain()
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()
+    finally:
+        abandoned.set()
+
+
+def run_together(*jobs: Callable[[], _Result], seconds: float) -> list[_Result]:
+    """Results of independent jobs, the shortest of which takes about ``seconds``."""
+    if seconds < _WORTH_A_THREAD_SECONDS or torch.get_num_threads() == 1:
+        return [job() for job in jobs]
+    others = [_pool.submit(job) for job in jobs[1:]]
+    return [jobs[0](), *(other.result() for other in others)]

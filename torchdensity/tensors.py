@@ -1,0 +1,106 @@
+"""Turning what users pass into tensors of a type we compute in, and checking their values."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+MAX_POINTS = 2**31 - 128
+MAX_FEATURES = 2**16
+
+
+def trace_time_constant(function: _Function) -> _Function:
+    """``torch.compiler.assume_constant_result``, without its second-long import of the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def as_float_tensor(values: Any, name: str, device: torch.device | None = None) -> Tensor:
+    """A float32 or float64 tensor, which may share memory with ``values``: never write to it."""
+    tensor = values if isinstance(values, Tensor) else _from_array(values, name)
+    device = tensor.device if device is None else device
+    if tensor.layout != torch.strided:
+        raise TypeError(f"{name} is sparse; convert it with .to_dense()")
+    if tensor.dtype == torch.float32:
+        return tensor if tensor.device == device else tensor.to(device)
+    if tensor.is_complex():
+        raise TypeError(f"{name} is complex; pass the real and imaginary parts as two columns")
+    half = tensor.is_floating_point() and tensor.dtype != torch.float64
+    return tensor.to(device, torch.float32 if half else widest_float(device))
+
+
+def _from_array(values: Any, name: str) -> Tensor:
+    if hasattr(values, "toarray"):
+        raise TypeError(f"{name} is sparse; convert it with .toarray()")
+    if values is None:
+        raise TypeError(f"{name} must hold numbers, got None")
+    if isinstance(values, np.ma.MaskedArray):
+        values = values.astype(np.result_type(values.dtype, np.float32)).filled(np.nan)
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise ValueError(f"{name} must have rows of equal length: {error}") from None
+    if array.dtype.kind not in "fiubO":
+        raise TypeError(f"{name} must hold real numbers, got dtype {array.dtype}")
+    single = array.dtype.kind == "f" and array.dtype.itemsize <= 4
+    try:
+        # torch can share neither read-only memory nor negative strides.
+        array = np.require(array, np.float32 if single else np.float64, ["C", "W", "A"])
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must hold only numbers: {error}") from None
+    return torch.from_numpy(array)
+
+
+def as_array(tensor: Tensor) -> np.ndarray[Any, Any]:
+    """A contiguous NumPy view or copy of a CPU tensor."""
+    return np.ascontiguousarray(tensor.numpy(force=True))
+
+
+def all_finite(values: Tensor) -> bool:
+    if values.device.type == "cpu":
+        # Waking torch's threads for this would leave them spinning against the pair loops.
+        return bool(np.isfinite(values.numpy(force=True)).all())
+    return bool(values.isfinite().all())
+
+
+def _first_row(bad: Tensor) -> str:
+    *batch, row = bad.nonzero()[0].tolist()
+    return f"row {row}" + (f" of batch element {batch[0]}" if batch and len(bad) > 1 else "")
+
+
+def check_size(count: int, features: int, name: str) -> None:
+    if count > MAX_POINTS:
+        raise ValueError(f"{name} has {count:,} rows; the limit is {MAX_POINTS:,}")
+    if not 0 < features <= MAX_FEATURES:
+        raise ValueError(
+            f"{name} has {features:,} features; it needs 1 to {MAX_FEATURES:,}, with a point per row"
+        )
+
+
+def check_points(points: Tensor, name: str) -> None:
+    if not all_finite(points):
+        where = _first_row(~points.isfinite().all(-1))
+        raise ValueError(f"{name} has NaN or infinity in {where}; drop or fill such rows")
+
+
+def check_weights(weights: Tensor, name: str, allow_all_zero: bool = False) -> None:
+    bad = ~((weights >= 0) & (weights < math.inf))
+    if bad.any():
+        raise ValueError(f"{name} must be finite and non-negative, but {_first_row(bad)} is not")
+    if not allow_all_zero and not (weights > 0).any(-1).all():
+        raise ValueError(f"{name} is zero everywhere; at least one weight must be positive")
+
+
+def check_scales(scales: Tensor, name: str) -> None:
+    bad = ~((scales > 0) & (scales < math.inf))
+    if bad.any():
+        raise ValueError(f"{name} must be finite and positive, but {_first_row(bad)} is not")
