@@ -58,7 +58,9 @@ def _from_profile(name: str, profile: Profile) -> Kernel:
 def _evaluate(profile: Profile, radii: Tensor) -> Tensor:
     values = profile(radii)
     if not isinstance(values, Tensor) or values.shape != radii.shape:
-        raise TypeError("kernel: a profile must map a tensor of radii to a tensor of the same shape")
+        raise TypeError(
+            "kernel: a profile must map a tensor of radii to a tensor of the same shape"
+        )
     return values.to(radii.dtype)
 
 

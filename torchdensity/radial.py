@@ -69,7 +69,9 @@ def radial_mass(log_profile: Callable[[Tensor], Tensor], dim: int, reach: float)
     log_radii, order = torch.cat(starts).sort()
     cumulative = torch.cat([edges.new_zeros(1), torch.cat(masses)[order].cumsum(0)])
     total = float(cumulative[-1])
-    return RadialMass(peak + math.log(total), torch.cat([log_radii, edges[-1:]]), cumulative / total)
+    return RadialMass(
+        peak + math.log(total), torch.cat([log_radii, edges[-1:]]), cumulative / total
+    )
 
 
 def log_ball_volume(dim: int) -> float:

@@ -40,11 +40,19 @@ def measure_spread(
 ) -> Spread:
     """The moments of (N, D) data, together with those measured ``before``."""
     wide, spread = widest_float(data.device), before
-    origin = data[0 if weights is None else weights.argmax()].to(wide) if before is None else before.origin
+    origin = (
+        data[0 if weights is None else weights.argmax()].to(wide)
+        if before is None
+        else before.origin
+    )
     step = max(256, _CHUNK_ELEMENTS // data.shape[1])
     for start in range(0, len(data), step):
         offsets = data[start : start + step] - origin
-        w = offsets.new_ones(len(offsets)) if weights is None else weights[start : start + step].to(wide)
+        w = (
+            offsets.new_ones(len(offsets))
+            if weights is None
+            else weights[start : start + step].to(wide)
+        )
         weight = w.sum()
         mean = w @ offsets / weight.clamp_min(torch.finfo(wide).tiny)
         offsets -= mean

@@ -44,7 +44,9 @@ def check_usable(bandwidth: Tensor, dtype: torch.dtype) -> None:
         raise ValueError("bandwidth: a matrix must be finite, symmetric and positive definite")
     widths = factor.diagonal() if factor.ndim == 2 else factor
     if not widths.reciprocal().to(dtype).log().isfinite().all():
-        raise ValueError(f"bandwidth must be positive and finite in {dtype}, got {bandwidth.tolist()}")
+        raise ValueError(
+            f"bandwidth must be positive and finite in {dtype}, got {bandwidth.tolist()}"
+        )
 
 
 def select_bandwidth(

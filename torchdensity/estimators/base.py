@@ -92,7 +92,9 @@ class Estimator(nn.Module):
         """Change the constructor's arguments; they take effect at the next ``fit``."""
         known = self._parameter_defaults()
         for name in parameters.keys() - known.keys():
-            raise ValueError(f"{type(self).__name__} has no parameter {name!r}; it has {', '.join(known)}")
+            raise ValueError(
+                f"{type(self).__name__} has no parameter {name!r}; it has {', '.join(known)}"
+            )
         self.__dict__.update(parameters)
         return self
 
@@ -181,7 +183,9 @@ class Estimator(nn.Module):
     # State
 
     def _commit(self, device: torch.device, **state: Any) -> None:
-        self.__dict__.update(state, _placement=self._placement.new_empty(0, device=device), _cache={})
+        self.__dict__.update(
+            state, _placement=self._placement.new_empty(0, device=device), _cache={}
+        )
 
     def _cached(self, key: Any, build: Callable[[bool], Any]) -> Any:
         """``build(True)``, kept until a fitted tensor changes, or ``build(False)`` if that is unsafe."""
@@ -207,13 +211,20 @@ class Estimator(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        tensors = {name: _trimmed(t) for name in self._tensors if (t := state.get(name)) is not None}
+        tensors = {
+            name: _trimmed(t) for name in self._tensors if (t := state.get(name)) is not None
+        }
         return state | tensors | {"_cache": {}}
 
     def _saved_state(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in (*self._tensors, *self._facts, *self._COMMON_FACTS)}
+        return {
+            name: getattr(self, name)
+            for name in (*self._tensors, *self._facts, *self._COMMON_FACTS)
+        }
 
-    def _restore(self, device: torch.device, parameters: dict[str, Any], state: dict[str, Any]) -> None:
+    def _restore(
+        self, device: torch.device, parameters: dict[str, Any], state: dict[str, Any]
+    ) -> None:
         """Adopt a saved fit. Subclasses check it here, before anything changes."""
         self._commit(device, **parameters, **state)
 
@@ -231,7 +242,9 @@ class Estimator(nn.Module):
         }
         text = bytearray(json.dumps(description, default=_as_json).encode())
         destination[prefix + _DESCRIPTION] = torch.frombuffer(text, dtype=torch.uint8).clone()
-        destination.update({prefix + name.strip("_"): _trimmed(t.detach()) for name, t in tensors.items()})
+        destination.update(
+            {prefix + name.strip("_"): _trimmed(t.detach()) for name, t in tensors.items()}
+        )
 
     @fitting
     def _load_from_state_dict(
@@ -253,7 +266,9 @@ class Estimator(nn.Module):
             return
         description = json.loads(given[_DESCRIPTION].cpu().numpy().tobytes())
         if description["estimator"] not in (kind.__name__ for kind in type(self).__mro__):
-            error_msgs.append(f"the state is of a {description['estimator']}, not a {type(self).__name__}")
+            error_msgs.append(
+                f"the state is of a {description['estimator']}, not a {type(self).__name__}"
+            )
             return
         keys = {name: name.strip("_") for name in description["tensors"]}
         if absent := [prefix + key for key in keys.values() if key not in given]:

@@ -30,7 +30,9 @@ def excluded_rows(exclude: Any, shape: tuple[int, ...], data: Tensor) -> Tensor 
         return None
     rows = row_indices(exclude, len(data), "exclude", data.device)
     if rows.ndim and tuple(rows.shape) != shape:
-        raise ValueError(f"exclude must have one row number per query, shape {shape}, got {tuple(rows.shape)}")
+        raise ValueError(
+            f"exclude must have one row number per query, shape {shape}, got {tuple(rows.shape)}"
+        )
     return rows.expand(shape).reshape(-1)
 
 

@@ -78,14 +78,18 @@ class KernelDensity(DensityEstimator):
         self.register_buffer("reference_factor", None)
 
     @fitting
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, sample_scale: Any = None) -> Self:
+    def fit(
+        self, X: Any, y: Any = None, sample_weight: Any = None, sample_scale: Any = None
+    ) -> Self:
         """Copy (N, D) or (N,) data and resolve the bandwidth; ``y`` is ignored.
 
         ``sample_scale`` gives each point its own multiple of the bandwidth.
         """
         data, facts = self._training_points(X)
         columns = (data, sample_weights(sample_weight, data), _sample_scales(sample_scale, data))
-        copies = [c if c is None else c.clone(memory_format=torch.contiguous_format) for c in columns]
+        copies = [
+            c if c is None else c.clone(memory_format=torch.contiguous_format) for c in columns
+        ]
         self._fit(*copies, facts)
         return self
 
@@ -114,7 +118,9 @@ class KernelDensity(DensityEstimator):
         check_rtol(self.rtol)
         kernel = find_kernel(self.kernel)
         kernel.log_mass(data.shape[1])  # Refuses a profile that cannot be normalised.
-        chosen = select_bandwidth(self.bandwidth, self.bandwidth_type, kernel, data, weights, earlier)
+        chosen = select_bandwidth(
+            self.bandwidth, self.bandwidth_type, kernel, data, weights, earlier
+        )
         self._commit(
             data.device,
             data_=data,
@@ -129,7 +135,9 @@ class KernelDensity(DensityEstimator):
         if chosen.spread is not None:
             self._cache["spread"] = (chosen.spread, len(data))
 
-    def _start_training_from(self, reference: Tensor | None = None, stretch: Tensor | None = None) -> None:
+    def _start_training_from(
+        self, reference: Tensor | None = None, stretch: Tensor | None = None
+    ) -> None:
         if not self.trainable:
             self.log_stretch = self.reference_factor = None
             return
@@ -144,7 +152,9 @@ class KernelDensity(DensityEstimator):
     def _saved_state(self) -> dict[str, Any]:
         return super()._saved_state() | {"_bandwidth": self._wide_bandwidth()}
 
-    def _restore(self, device: torch.device, parameters: dict[str, Any], state: dict[str, Any]) -> None:
+    def _restore(
+        self, device: torch.device, parameters: dict[str, Any], state: dict[str, Any]
+    ) -> None:
         find_kernel(state["_kernel"])
         check_usable(state["_bandwidth"].double().cpu(), torch.float64)
         trained = state.pop("reference_factor", None), state.pop("log_stretch", None)
@@ -158,7 +168,9 @@ class KernelDensity(DensityEstimator):
     def _factor(self) -> Tensor:
         if self.reference_factor is None or self.log_stretch is None:
             return self._fixed_factor()
-        return stretched(self.reference_factor.to(widest_float(self.data_.device)), self.log_stretch)
+        return stretched(
+            self.reference_factor.to(widest_float(self.data_.device)), self.log_stretch
+        )
 
     def _wide_bandwidth(self) -> Tensor:
         if self.reference_factor is None:
@@ -169,7 +181,9 @@ class KernelDensity(DensityEstimator):
     def bandwidth_(self) -> Tensor:
         """The bandwidth in data units: (), (D,) or (D, D). Differentiable if trainable."""
         self._require_fitted()
-        return self._wide_bandwidth().to(torch.promote_types(self.data_.dtype, torch.float32), copy=True)
+        return self._wide_bandwidth().to(
+            torch.promote_types(self.data_.dtype, torch.float32), copy=True
+        )
 
     def _mixture(self, dtype: torch.dtype = torch.float32) -> Mixture:
         """The fitted density, computing in ``dtype`` or the data's type, whichever is wider."""
@@ -177,7 +191,11 @@ class KernelDensity(DensityEstimator):
         dtype = torch.promote_types(dtype, self.data_.dtype)
 
         def column(values: Tensor | None) -> Tensor | None:
-            return None if values is None else values.to(torch.promote_types(dtype, values.dtype))[None]
+            return (
+                None
+                if values is None
+                else values.to(torch.promote_types(dtype, values.dtype))[None]
+            )
 
         def build(reused: bool) -> Mixture:
             check_rtol(self.rtol)

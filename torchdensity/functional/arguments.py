@@ -15,7 +15,9 @@ _TIGHTEST_RTOL = 1e-13
 
 def check_rtol(rtol: Any) -> None:
     if rtol is not None and not (isinstance(rtol, numbers.Real) and _TIGHTEST_RTOL <= rtol < 1):  # type: ignore[operator]
-        raise ValueError(f"rtol must be None or a number from {_TIGHTEST_RTOL:g} to below 1, got {rtol!r}")
+        raise ValueError(
+            f"rtol must be None or a number from {_TIGHTEST_RTOL:g} to below 1, got {rtol!r}"
+        )
 
 
 def check_choice(value: Any, choices: tuple[Any, ...], name: str) -> None:
@@ -31,7 +33,9 @@ def check_count(value: Any, name: str, least: int = 1) -> int:
     return int(value)
 
 
-def point_sets(query: Any, data: Any, names: tuple[str, str] = ("query", "data")) -> tuple[Tensor, Tensor]:
+def point_sets(
+    query: Any, data: Any, names: tuple[str, str] = ("query", "data")
+) -> tuple[Tensor, Tensor]:
     """Two sets of points (..., N, D), on one device and in one float type."""
     device = next((x.device for x in (data, query) if isinstance(x, Tensor)), None)
     if isinstance(query, Tensor) and query.device != device:
@@ -45,7 +49,9 @@ def point_sets(query: Any, data: Any, names: tuple[str, str] = ("query", "data")
             )
         check_size(points.shape[-2], points.shape[-1], name)
     if query.shape[-1] != data.shape[-1]:
-        raise ValueError(f"{names[0]} has {query.shape[-1]} features but {names[1]} has {data.shape[-1]}")
+        raise ValueError(
+            f"{names[0]} has {query.shape[-1]} features but {names[1]} has {data.shape[-1]}"
+        )
     if data.shape[-2] == 0:
         raise ValueError(f"{names[1]} is empty; it needs at least one row")
     if query.dtype != data.dtype:
@@ -74,7 +80,9 @@ def row_indices(indices: Any, count: int, name: str, device: torch.device) -> Te
     try:
         return torch.arange(count, device=device)[tensor.long().reshape(-1)].reshape(tensor.shape)
     except IndexError:
-        raise ValueError(f"{name} holds a row number outside the {count} rows of the data") from None
+        raise ValueError(
+            f"{name} holds a row number outside the {count} rows of the data"
+        ) from None
 
 
 def read_bandwidth(bandwidth: Any, bandwidth_type: str | None, data: Tensor) -> tuple[Tensor, str]:
@@ -98,7 +106,9 @@ def read_bandwidth(bandwidth: Any, bandwidth_type: str | None, data: Tensor) -> 
         value = value.expand(dim)
     if value.shape == (dim,) and axes == 2:
         value = torch.diag_embed(value * value.abs())
-    if value.shape[value.ndim - axes :] != (dim,) * axes or (value.ndim > axes and not bandwidth_type):
+    if value.shape[value.ndim - axes :] != (dim,) * axes or (
+        value.ndim > axes and not bandwidth_type
+    ):
         raise ValueError(
             f"bandwidth has shape {tuple(value.shape)}, but {dim} features need (), ({dim},) or "
             f"({dim}, {dim}); with batch axes in front, also give bandwidth_type"
@@ -116,7 +126,9 @@ def bandwidth_factor(bandwidth: Tensor, kind: str) -> Tensor:
     factor, failed = torch.linalg.cholesky_ex((bandwidth + bandwidth.mT) / 2)
     spread = bandwidth.detach().diagonal(dim1=-2, dim2=-1).sqrt()
     lopsided = (bandwidth - bandwidth.mT).abs() > 1e-4 * spread[..., None] * spread[..., None, :]
-    return torch.where(((failed != 0) | lopsided.flatten(-2).any(-1))[..., None, None], math.nan, factor)
+    return torch.where(
+        ((failed != 0) | lopsided.flatten(-2).any(-1))[..., None, None], math.nan, factor
+    )
 
 
 class Batch:

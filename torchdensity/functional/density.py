@@ -55,7 +55,9 @@ class Mixture:
             log_volume = factor.diagonal(dim1=1, dim2=2).log().sum(1, keepdim=True)
         else:
             self.metric = factor
-            log_volume = factor.log() * dim if factor.shape[1] == 1 else factor.log().sum(1, keepdim=True)
+            log_volume = (
+                factor.log() * dim if factor.shape[1] == 1 else factor.log().sum(1, keepdim=True)
+            )
         self.log_volume = log_volume + log_kernel_mass(kernel, int(dim))
         self.log_total: Tensor | float = math.log(count)
         if weights is not None:
@@ -164,10 +166,14 @@ def kde_log_prob(
     tensor([-1.7186])
     """
     query, data = point_sets(query, data)
-    mixture, batch = batched_mixture(query, data, bandwidth, kernel, weights, bandwidth_type, scales, rtol)
+    mixture, batch = batched_mixture(
+        query, data, bandwidth, kernel, weights, bandwidth_type, scales, rtol
+    )
     if exclude is not None:
         exclude = row_indices(exclude, data.shape[-2], "exclude", data.device)
         if exclude.shape[-1:] != query.shape[-2:-1]:
-            raise ValueError(f"exclude must name one row for each query, got shape {tuple(exclude.shape)}")
+            raise ValueError(
+                f"exclude must name one row for each query, got shape {tuple(exclude.shape)}"
+            )
         exclude = batch.fold_queries(exclude, 0)
     return batch.unfold(mixture.log_prob(batch.fold_queries(query, 1), exclude))

@@ -116,7 +116,9 @@ class _LogSum(torch.autograd.Function):
         def join_queries(tensor: Tensor | None, axis: Any) -> Any:
             if tensor is None:
                 return None
-            stacked = tensor.expand(size, *tensor.shape) if axis is None else tensor.movedim(axis, 0)
+            stacked = (
+                tensor.expand(size, *tensor.shape) if axis is None else tensor.movedim(axis, 0)
+            )
             return stacked.movedim(0, 1).flatten(1, 2)
 
         joined = operands._replace(
@@ -144,7 +146,9 @@ class _Gradients(torch.autograd.Function):
         by_operand = _spread_out(cotangents, ctx.options.wanted)
         chunks = []
         for rows, chunk in query_chunks(Operands(*saved)):
-            sliced = [c[:, rows] if i == 0 else c for i, c in enumerate(by_operand) if c is not None]
+            sliced = [
+                c[:, rows] if i == 0 else c for i, c in enumerate(by_operand) if c is not None
+            ]
             chunks.append(_second_order(ctx.options, (upstream[:, rows], *chunk), needed, sliced))
             if len(chunks) > 1:
                 # Only upstream and the queries are split by rows; the rest adds up as it comes.

@@ -25,7 +25,9 @@ def log_sum_gradients(
     """Gradients of ``(upstream * log_sum).sum()`` for the operands in ``options.wanted``."""
     wanted = options.wanted
     if upstream.numel() == 0:
-        return [torch.zeros_like(x) if on else None for x, on in zip(operands, wanted, strict=False)]  # type: ignore[arg-type]
+        return [
+            torch.zeros_like(x) if on else None for x, on in zip(operands, wanted, strict=False)
+        ]  # type: ignore[arg-type]
     options = dataclasses.replace(options, checked=True)
     widths = (forward.by_query.shape[2], forward.by_bandwidth.shape[2])
     if any(a > b for a, b in zip(planner.forward_widths(operands, wanted), widths, strict=True)):
@@ -121,14 +123,12 @@ def _swapped_pass(
     log_weight = (upstream.abs().log() - height).to(frame.dtype)
     queries.log_weight = log_weight.nan_to_num_(-math.inf, -math.inf, -math.inf)
     queries.sign = upstream.sign().to(frame.dtype)
-    if not (upstream.device.type == "cpu" and math.isfinite(upstream.sum())):
-        # An overflowing loss must stay visible, for instance to a gradient scaler.
-        queries.sign = queries.sign + 0 * upstream.sum(1, keepdim=True).to(frame.dtype)
     with_pull = wanted[1] or (wanted[2] and metric.ndim == 3)
     as_queries = dataclasses.replace(points, log_weight=None, layouts={})
     sums = frame.sums(as_queries, queries, Moments.FIRST if with_pull else Moments.RADIAL)
 
-    unit = sums[..., LOG_UNIT]
+    # Zero times an overflowing upstream is NaN, which must stay visible to a gradient scaler.
+    unit = sums[..., LOG_UNIT] + 0 * upstream.sum(1, keepdim=True)
     weighted = (unit if points.log_weight is None else unit + points.log_weight).exp()
     pull = by_weight = by_scale = None
     if with_pull:
@@ -137,5 +137,7 @@ def _swapped_pass(
         log_factor = unit - frame.log_unit - (0 if scales is None else dim * scales.log())
         by_weight = (log_factor.exp() * sums[..., TOTAL]).to(weights.dtype)
     if wanted[4] and scales is not None:
-        by_scale = (weighted * (sums[..., RADIAL] - dim * sums[..., TOTAL]) / scales).to(scales.dtype)
+        by_scale = (weighted * (sums[..., RADIAL] - dim * sums[..., TOTAL]) / scales).to(
+            scales.dtype
+        )
     return pull, by_weight, by_scale

@@ -13,12 +13,12 @@ from torchdensity.pairwise.problem import (
     FIRST,
     LOG_UNIT,
     RADIAL,
-    TAIL_TOLERANCE,
     TOLERANCE,
     TOTAL,
     Cloud,
     Moments,
     Problem,
+    safe_range,
 )
 from torchdensity.pairwise.whitening import Whitener
 from torchdensity.tensors import all_finite, check_points, check_scales, check_weights, widest_float
@@ -70,11 +70,13 @@ class Frame:
         data = data.to(dtype)
         if metric.ndim == 3:
             if not all_finite(metric):
-                raise ValueError("bandwidth: a matrix must be finite, symmetric and positive definite")
-            # Rounding whitened positions moves exponents by about range * rounding * distance.
-            accuracy = math.sqrt(min(self.tolerance, 1e-4) * TAIL_TOLERANCE[dtype])
-            safe_range = 0 if self.kernel.compact else accuracy / (4 * torch.finfo(dtype).eps)
-            self.whitener = Whitener(metric, data, safe_range if scales is None else 0)
+                raise ValueError(
+                    "bandwidth: a matrix must be finite, symmetric and positive definite"
+                )
+            strict = self.kernel.compact or scales is not None
+            self.whitener = Whitener(
+                metric, data, 0 if strict else safe_range(self.tolerance, dtype)
+            )
             self.scale = data.new_ones(batch, dim)
         else:
             self.scale = metric.reciprocal().to(dtype).expand(batch, dim).contiguous()

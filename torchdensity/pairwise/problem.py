@@ -71,6 +71,12 @@ def merge_sums(parts: Tensor) -> Tensor:
     return torch.cat([unit, (parts[..., TOTAL:] * (parts[..., :TOTAL] - unit).exp()).sum(0)], -1)
 
 
+def safe_range(tolerance: float, dtype: torch.dtype) -> float:
+    """How many bandwidths from a centre positions may be rounded: exponents move by about
+    range * rounding * distance."""
+    return math.sqrt(min(tolerance, 1e-4) * TAIL_TOLERANCE[dtype]) / (4 * torch.finfo(dtype).eps)
+
+
 class Trust(NamedTuple):
     """|q|^2 + |x|^2 - 2 q.x is good enough if it is >= max(share * (|q|^2 + |x|^2) - slack, floor)."""
 

@@ -44,7 +44,11 @@ def plain_log_sum(operands: Operands, kernel: Kernel) -> Tensor:
     # Weights multiply rather than add their logarithm, so that a zero weight keeps its gradient.
     weighted = term if weights is None else term + weights.log()[:, None]
     unit = weighted.detach().amax(2, keepdim=True).nan_to_num(neginf=0.0)
-    size = (term - unit).clamp_max(math.log(torch.finfo(unit.dtype).max) - 1).exp() * kernel.shape(r2)
+    size = (term - unit).clamp_max(math.log(torch.finfo(unit.dtype).max) - 1).exp() * kernel.shape(
+        r2
+    )
     total = (size if weights is None else size * weights[:, None]).sum(2)
-    value = torch.where(total > 0, torch.where(total > 0, total, 1.0).log() + unit[..., 0], -math.inf)
+    value = torch.where(
+        total > 0, torch.where(total > 0, total, 1.0).log() + unit[..., 0], -math.inf
+    )
     return torch.where(query.isnan().any(2), math.nan, value)

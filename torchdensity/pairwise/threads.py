@@ -3,7 +3,7 @@
 import itertools
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -54,9 +54,12 @@ def run_in_chunks(work: Callable[[int, int], object], count: int, seconds: float
         abandoned.set()
 
 
-def run_together(*jobs: Callable[[], _Result], seconds: float) -> list[_Result]:
-    """Results of independent jobs, the shortest of which takes about ``seconds``."""
-    if seconds < _WORTH_A_THREAD_SECONDS or torch.get_num_threads() == 1:
-        return [job() for job in jobs]
-    others = [_pool.submit(job) for job in jobs[1:]]
-    return [jobs[0](), *(other.result() for other in others)]
+def run_each(jobs: Sequence[Callable[[], _Result]], seconds: float | None = None) -> list[_Result]:
+    """Results of independent jobs, which together take ``seconds``, or long if that is None."""
+    results: dict[int, _Result] = {}
+
+    def run(first: int, last: int) -> None:
+        results.update({index: jobs[index]() for index in range(first, last)})
+
+    run_in_chunks(run, len(jobs), len(jobs) * _CHUNK_SECONDS if seconds is None else seconds)
+    return [results[index] for index in range(len(jobs))]

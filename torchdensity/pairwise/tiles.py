@@ -84,7 +84,9 @@ def sort_into_tiles(cloud: Cloud, scale: Tensor, tile: int) -> Tiled:
     return Tiled(cloud, order, low, high, centre, radius)
 
 
-def tile_gaps(queries: Tiled, points: Tiled, scale: Tensor, max_norm: bool) -> tuple[Tensor, Tensor]:
+def tile_gaps(
+    queries: Tiled, points: Tiled, scale: Tensor, max_norm: bool
+) -> tuple[Tensor, Tensor]:
     """The least squared distance between tiles, and the distance between their centres."""
     wide = widest_float(scale.device)
     ends = [tiled.centre.to(wide) * scale[:, None] for tiled in (queries, points)]

@@ -1,5 +1,6 @@
 """Compiling loops on first use, and keeping them on disk."""
 
+import contextlib
 import hashlib
 import types
 from collections.abc import Callable
@@ -7,12 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import numba
+from numba.core.caching import FunctionCache
 
 from torchdensity import kernels
 
 # Sums may be reordered to vectorise; blanket fastmath would also assume there are no infinities.
 REORDERABLE = {"reassoc", "contract", "nsz"}
-_OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True}
+# No loop allocates, so none needs Numba's reference counting.
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
 
 
 def _source_digest() -> str:
@@ -24,26 +27,47 @@ def _source_digest() -> str:
 _DIGEST = _source_digest()
 
 
-def inner(function: Callable[..., Any], **options: Any) -> Any:
-    """A loop that only other compiled loops call."""
-    return numba.njit(no_cpython_wrapper=True, _nrt=False, **_OPTIONS, **options)(function)
+class _QuickCache(FunctionCache):
+    """Loads machine code without first importing all of Numba's compiler, which takes half a second."""
+
+    def load_overload(self, signature: Any, target_context: Any) -> Any:
+        return self._load_overload(signature, target_context)
 
 
-def entry(function: Callable[..., Any], variant: str = "", **options: Any) -> Any:
-    """A loop that Python calls: it releases the GIL and is cached on disk.
-
-    Numba's cache watches only the function's own file and files entries under its name. So the
-    name carries the variant, and a digest of every file whose code is compiled in.
-    """
+def _cached(function: Callable[..., Any], variant: str, **options: Any) -> Any:
+    # Numba watches only the function's own file, and files entries under its name. So the name
+    # carries the variant, and a digest of every file whose code is compiled in.
     function.__qualname__ = f"{function.__name__}_{variant}_{_DIGEST}"
-    compiled = numba.njit(nogil=True, **_OPTIONS, **options)(function)
-    try:
-        compiled.enable_caching()
-    except RuntimeError:
-        pass  # No writable cache folder, as in a read-only container: compile once per process.
+    compiled = numba.njit(**_OPTIONS, **options)(function)
+    # With no writable folder, as in a read-only container, each process compiles for itself.
+    with contextlib.suppress(RuntimeError):
+        compiled._cache = _QuickCache(function)
     return compiled
 
 
-def specialise(function: Any, scope: dict[str, Any]) -> Any:
-    """A copy that sees other globals. A closure would do, but Numba cannot cache one over loops."""
+def entry(function: Callable[..., Any], variant: str = "", **options: Any) -> Any:
+    """A loop that Python calls; it releases the GIL."""
+    return _cached(function, variant, nogil=True, no_cfunc_wrapper=True, **options)
+
+
+def inner(function: Callable[..., Any], **options: Any) -> Any:
+    """A loop that only other compiled loops call."""
+    return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS, **options)(
+        function
+    )
+
+
+def stage(function: Any, variant: str, arguments: tuple[Any, ...], **scope: Any) -> Any:
+    """Compile a small loop that others reach through ``.address``, so they compile once for all variants.
+
+    ``scope`` replaces globals of the function; Numba cannot cache a closure over compiled code.
+    """
+    compiled = _cached(specialise(function, **scope), variant, no_cpython_wrapper=True)
+    signature = numba.types.intp(*arguments)
+    compiled.compile(signature)
+    return numba.types.CompileResultWAP(compiled.overloads[arguments])
+
+
+def specialise(function: Any, **scope: Any) -> Any:
+    """A copy of the function that sees other globals."""
     return types.FunctionType(function.__code__, function.__globals__ | scope, function.__name__)

@@ -11,6 +11,7 @@ import numpy as np
 from torchdensity.pairwise.backends.numba_cache import REORDERABLE, inner
 from torchdensity.pairwise.backends.numba_lanes import (
     any_above,
+    lane_count,
     lane_sum,
     lanewise,
     largest,
@@ -38,7 +39,6 @@ INF = float("inf")
 class Block(NamedTuple):
     """A block of queries, with the scratch space its loops share."""
 
-    width: int
     dim: int
     scale: Any
     coords: Any  # (D, LEAF)
@@ -54,7 +54,6 @@ class Block(NamedTuple):
     rows: Any  # (LEAF + 4,) indices into the leaf
 
 
-@inner
 def scratch_size(dim: int, width: int) -> int:
     return (LEAF + dim + dim // AXIS_RUN + 2) * width + (AXIS_RUN + 2) * LEAF + dim
 
@@ -71,7 +70,7 @@ def open_block(
     rows: Any,
 ) -> Any:
     """Lay out the scratch space, and centre the queries on their mean to keep products small."""
-    width, dim = settings.width, scale.shape[1]
+    width, dim = lane_count(scratch), scale.shape[1]
     runs = (dim + AXIS_RUN - 1) // AXIS_RUN
     packed = pointer(scratch, LEAF * width)
     centred = pointer(packed, (AXIS_RUN + 2) * LEAF)
@@ -95,7 +94,7 @@ def open_block(
         total += norm
     store(norms, runs * width, total)
     return Block(
-        width, dim, pointer(scale, b * dim), coords, own_residual, residual.size > 0,
+        dim, pointer(scale, b * dim), coords, own_residual, residual.size > 0,
         settings.max_norm, centre, centred, norms, lane_sum(total) / width, packed, scratch, rows,
     )  # fmt: skip
 
@@ -156,8 +155,16 @@ def gap_to_node(block: Any, tree: Any, b: int, node: int) -> Any:
 @inner
 def by_differences(block: Any, x: Any, x_residual: Any, count: int) -> None:
     """Fill the first ``count`` of ``block.rows`` exactly: subtract first, then scale."""
-    width, rows, r2 = block.width, block.rows, block.r2
+    width, rows, r2, scale = lane_count(block.r2), block.rows, block.r2, block.scale
     zero = spread(r2, 0)
+    if block.dim <= 2 and not (block.has_residual or block.max_norm):
+        last = (block.dim - 1) * LEAF
+        q_first, q_last = load(block.coords, 0), load(block.coords, last)
+        first_scale, last_scale = spread(r2, scale[0]), spread(r2, scale[1] if last else 0)
+        for j in range(count):
+            u, v = (q_first - x[j]) * first_scale, (q_last - x[last + j]) * last_scale
+            store(r2, j * width, u * u + v * v)
+        return
     rows[count] = rows[count - 1]
     for k in range(0, count, 2):
         i, j = rows[k], rows[k + 1]
@@ -171,7 +178,7 @@ def by_differences(block: Any, x: Any, x_residual: Any, count: int) -> None:
                     q = load(block.residual, d * LEAF)
                     u += q - x_residual[d * LEAF + i]
                     v += q - x_residual[d * LEAF + j]
-                u, v = u * block.scale[d], v * block.scale[d]
+                u, v = u * scale[d], v * scale[d]
                 if block.max_norm:
                     total_i, total_j = maximum(total_i, u * u), maximum(total_j, v * v)
                 else:
@@ -184,7 +191,7 @@ def by_differences(block: Any, x: Any, x_residual: Any, count: int) -> None:
 @inner
 def by_product(block: Any, x: Any, x_residual: Any, count: int) -> Any:
     """Fill the rows as |q|^2 + |x|^2 - 2 q.x; returns each lane's smallest."""
-    width, packed, r2 = block.width, block.packed, block.r2
+    width, packed, r2 = lane_count(block.r2), block.packed, block.r2
     run_norm, norm = AXIS_RUN * LEAF, (AXIS_RUN + 1) * LEAF
     nearest = zero = spread(r2, 0)
     for start in range(0, block.dim, AXIS_RUN):
@@ -223,36 +230,41 @@ def by_product(block: Any, x: Any, x_residual: Any, count: int) -> Any:
     return nearest
 
 
-@inner
+@functools.partial(inner, inline="always")
 def measure_leaf(
     block: Any, x: Any, x_residual: Any, count: int, trust: Any, try_product: bool
 ) -> int:
     """Fill ``block.r2`` to the accuracy that ``trust`` asks; returns how many rows were exact."""
-    doubtful = 0
+    doubtful = count
     if try_product:
-        nearest = by_product(block, x, x_residual, count)
-        norm = (AXIS_RUN + 1) * LEAF
-        own = load(block.norms, (block.dim + AXIS_RUN - 1) // AXIS_RUN * block.width)
-        limit = own * trust.share - trust.slack
-        norms = load(block.packed, norm)
-        for j in range(block.width, LEAF, block.width):
-            norms = maximum(norms, load(block.packed, norm + j))
-        widest = largest(norms)
-        # Norms this large may have overflowed in the product, so no distance to them is trusted.
-        if not any_above(own + widest, spread(x, 1e36)):
-            if not any_above(maximum(limit + widest * trust.share, trust.floor), nearest):
-                return 0
-            for j in range(count):
-                bound = maximum(limit + block.packed[norm + j] * trust.share, trust.floor)
-                block.rows[doubtful] = j
-                doubtful += any_above(bound, load(block.r2, j * block.width))
-            if doubtful:
-                by_differences(block, x, x_residual, doubtful)
-            return doubtful
-    for j in range(count):
-        block.rows[j] = j
-    by_differences(block, x, x_residual, count)
-    return count
+        doubtful = _doubtful_rows(block, by_product(block, x, x_residual, count), count, trust)
+    if doubtful == count:
+        for j in range(count):
+            block.rows[j] = j
+    if doubtful:
+        by_differences(block, x, x_residual, doubtful)
+    return doubtful
+
+
+@inner
+def _doubtful_rows(block: Any, nearest: Any, count: int, trust: Any) -> int:
+    width, norm = lane_count(block.r2), (AXIS_RUN + 1) * LEAF
+    own = load(block.norms, (block.dim + AXIS_RUN - 1) // AXIS_RUN * width)
+    limit = own * trust.share - trust.slack
+    norms = load(block.packed, norm)
+    for j in range(width, LEAF, width):
+        norms = maximum(norms, load(block.packed, norm + j))
+    widest = largest(norms)
+    # Norms this large may have overflowed in the product.
+    if any_above(own + widest, spread(block.r2, 1e36)):
+        return count
+    doubtful = 0
+    if any_above(maximum(limit + widest * trust.share, trust.floor), nearest):
+        for j in range(count):
+            bound = maximum(limit + block.packed[norm + j] * trust.share, trust.floor)
+            block.rows[doubtful] = j
+            doubtful += any_above(bound, load(block.r2, j * width))
+    return doubtful
 
 
 @lanewise
@@ -265,5 +277,5 @@ def exclude_pairs(block: Any, query_ids: Any, ids: Any, count: int) -> None:
     """Move pairs with equal ids infinitely far apart."""
     own = load(query_ids, 0)
     for j in range(count):
-        at = j * block.width
+        at = j * lane_count(block.r2)
         store(block.r2, at, _unless_equal(load(block.r2, at), own, spread(ids, ids[j])))

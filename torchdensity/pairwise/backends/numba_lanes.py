@@ -208,6 +208,14 @@ exp, sqrt = lanewise(xp.exp), lanewise(xp.sqrt)
 maximum, minimum = lanewise(xp.maximum), lanewise(xp.minimum)
 
 
+@lanewise
+def log_floor(x: Traced) -> Traced:
+    """At most 0.06 below log(x), read off the bits; zero and subnormals count as the least normal."""
+    bits, mantissa, bias = (32, 23, 127) if x.single else (64, 52, 1023)
+    whole = x.builder.sitofp(x.cast(ir.IntType(bits)).value, x.value.type)
+    return Traced(x.builder, whole) * (math.log(2) / 2**mantissa) - bias * math.log(2)
+
+
 def _vector_address(builder: Any, start: Any, offset: Any, element: Any, count: int) -> Any:
     address = builder.gep(start, [offset], source_etype=element)
     return builder.bitcast(address, ir.VectorType(element, count).as_pointer())
@@ -215,7 +223,7 @@ def _vector_address(builder: Any, start: Any, offset: Any, element: Any, count: 
 
 @intrinsic
 def pointer(context: Any, array: Any, offset: Any) -> Any:
-    """The address of a flat element of an array, or a pointer moved along; nothing is kept alive."""
+    """The address of a flat element of an array, or a pointer moved along."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         start = values[0]
@@ -240,9 +248,29 @@ def cache_line(context: Any, start: Any) -> Any:
 
 
 @intrinsic
-def keep_alive(context: Any, *arrays: Any) -> Any:
-    """A use of the arrays: Numba frees one after its last use, whatever still points into it."""
-    return types.void(types.StarArgTuple(arrays)), lambda *_: None
+def call(context: Any, address: Any, *arguments: Any) -> Any:
+    """Call a ``stage`` by its address, with pointers and whole numbers."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        given = cgutils.unpack_tuple(builder, values[1])
+        kind = ir.FunctionType(cgutils.intp_t, [value.type for value in given])
+        return builder.call(builder.inttoptr(values[0], kind.as_pointer()), given)
+
+    return types.intp(types.intp, types.StarArgTuple(arguments)), generate
+
+
+@intrinsic
+def lane_count(context: Any, source: Any) -> Any:
+    """How many elements of ``source`` make lanes, as a constant that the optimiser can see."""
+    return types.intp(source), lambda *_: cgutils.intp_t(Lanes(source.dtype).count)
+
+
+@intrinsic
+def choose(context: Any, condition: Any, chosen: Any, other: Any) -> Any:
+    """``chosen if condition else other``, with no branch to mispredict."""
+    return chosen(types.boolean, chosen, chosen), lambda _, builder, __, values: builder.select(
+        *values
+    )
 
 
 @intrinsic
@@ -285,7 +313,9 @@ def accumulate(context: Any, target: Any, offset: Any, lanes: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         wide = ir.VectorType(ir.DoubleType(), lanes.count)
         address = _vector_address(builder, values[0], values[1], wide.element, wide.count)
-        total = builder.fadd(builder.load(address, align=8, typ=wide), builder.fpext(values[2], wide))
+        total = builder.fadd(
+            builder.load(address, align=8, typ=wide), builder.fpext(values[2], wide)
+        )
         builder.store(total, address, align=8)
 
     return types.void(types.CPointer(types.float64), types.intp, lanes), generate

@@ -1,50 +1,39 @@
 """The compiled kernel sum: each block of queries walks the tree of points, nearest nodes first."""
 
-import functools
 import math
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from torchdensity.kernels import KERNELS, rebind
-from torchdensity.pairwise.backends.numba_cache import entry, inner, specialise
+from torchdensity.pairwise.backends import numba_sum_stages as stages
+from torchdensity.pairwise.backends.numba_cache import entry
 from torchdensity.pairwise.backends.numba_distances import (
-    INF,
     exclude_pairs,
     gap_to_node,
     measure_leaf,
     open_block,
     push_children,
-    scratch_size,
 )
 from torchdensity.pairwise.backends.numba_lanes import (
     accumulate,
     any_above,
     cache_line,
+    call,
     exp,
-    keep_alive,
-    lanewise,
+    lane_count,
     load,
+    log_floor,
     maximum,
     minimum,
     pointer,
     spread,
     store,
-    xp,
 )
-from torchdensity.pairwise.backends.numba_tree import LEAF, MAX_DEPTH, Array
-from torchdensity.pairwise.problem import FIRST, LOG_UNIT, MASS, RADIAL, SLOPE, TOTAL, Moments
+from torchdensity.pairwise.backends.numba_tree import LEAF, Array
+from torchdensity.pairwise.problem import FIRST, LOG_UNIT, MASS, RADIAL, SLOPE, TOTAL
 
 # A sum changes its unit only when a term outgrows it by this many nats, which is rare.
 _HEADROOM = 16.0
-# A node is skipped if it would use at most this share of what a query may still drop.
+# A node, or a leaf's worth of rows, may use this share of what a query can still drop.
 _BUDGET_SHARE = 1 / 8
-_WITH_FIRST, _WITH_SECOND = int(Moments.FIRST), int(Moments.SECOND)
-
-# Bound for each variant by sum_loop.
-log_term: Any = None
-factors: Any = None
-with_moments = False
 
 
 class Values(NamedTuple):
@@ -60,8 +49,8 @@ class Values(NamedTuple):
 
 
 class Settings(NamedTuple):
-    width: int
-    moments: int
+    term_stage: int
+    moment_stage: int  # 0 for none
     points: int
     queries: int
     prunable_share: float
@@ -81,107 +70,23 @@ def bound_weights(tree: Any, values: Any, count: int) -> None:
         for node in range(tree.leaves.shape[1] - 1, -1, -1):
             if tree.leaves[b, node] == 1:
                 start = tree.first_leaf[b, node] * LEAF
-                heaviest, least = -INF, INF
+                heaviest, least = values.log_weight[b, start], values.stretch[b, start]
                 for slot in range(start, start + LEAF):
                     heaviest = max(heaviest, values.log_weight[b, slot])
                     least = min(least, values.stretch[b, slot])
                 total = heaviest + math.log(min(LEAF, count - start))
             else:
                 left, right = node + 1, node + 2 * tree.leaves[b, node + 1]
-                total = np.logaddexp(values.node_log_weight[b, left], values.node_log_weight[b, right])
+                one, other = values.node_log_weight[b, left], values.node_log_weight[b, right]
+                total = max(one, other)
+                if total > -math.inf:
+                    total += math.log(1 + math.exp(-abs(one - other)))
                 least = min(values.node_stretch[b, left], values.node_stretch[b, right])
             values.node_log_weight[b, node], values.node_stretch[b, node] = total, least
 
 
-@functools.cache
-def _formulas(name: str) -> tuple[Any, Any]:
-    kernel = KERNELS[name]
-    exponent, shape, slope = (rebind(f, xp) for f in (kernel.exponent, kernel.shape, kernel.slope))
-
-    def log_term(r2: Any, log_weight: Any, edge: Any) -> Any:
-        value = exponent(r2) + log_weight
-        return xp.where(r2 > edge, -INF, value) if kernel.compact else value
-
-    def factors(r2: Any, edge: Any) -> Any:
-        # Pairs that count for nothing must still give finite factors: zero times infinity is NaN.
-        r2 = xp.minimum(r2, edge)
-        return shape(r2), slope(r2), r2
-
-    return lanewise(log_term), lanewise(factors, results=3)
-
-
-@inner
-def _add_moments(
-    block: Any, x: Any, x_residual: Any, slopes: Any, count: int, sums: Any, second: bool
-) -> None:
-    """Weighted displacements from the chosen rows, by differences: positions would cancel."""
-    width, dim, zero = block.width, block.dim, spread(x, 0)
-    for d in range(0, dim, 2):
-        e = min(d + 1, dim - 1)
-        q_d, q_e = load(block.coords, d * LEAF), load(block.coords, e * LEAF)
-        first_d = first_e = second_d = second_e = zero
-        for k in range(count):
-            j = block.rows[k]
-            slope = load(slopes, k * width)
-            u, v = x[d * LEAF + j] - q_d, x[e * LEAF + j] - q_e
-            if block.has_residual:
-                u += x_residual[d * LEAF + j] - load(block.residual, d * LEAF)
-                v += x_residual[e * LEAF + j] - load(block.residual, e * LEAF)
-            if second:
-                pull_u, pull_v = slope * block.scale[d] * u, slope * block.scale[e] * v
-                first_d, first_e = first_d + pull_u, first_e + pull_v
-                second_d, second_e = second_d + pull_u * u, second_e + pull_v * v
-            else:
-                first_d, first_e = first_d + slope * u, first_e + slope * v
-        if second:
-            accumulate(sums, (FIRST + dim + d) * width, second_d * block.scale[d])
-            if e > d:
-                accumulate(sums, (FIRST + dim + e) * width, second_e * block.scale[e])
-        else:
-            first_d, first_e = first_d * block.scale[d], first_e * block.scale[e]
-        accumulate(sums, (FIRST + d) * width, first_d)
-        if e > d:
-            accumulate(sums, (FIRST + e) * width, first_e)
-
-
-def _add_leaf(
-    block: Any,
-    settings: Any,
-    log_weight: Any,
-    sign: Any,
-    stretch: Any,
-    count: int,
-    unit: Any,
-    negligible: Any,
-    slopes: Any,
-) -> Any:
-    """One leaf's sums in the given unit, and its largest log term, which shows if they overflowed."""
-    width, edge = block.width, spread(slopes, settings.edge)
-    peak = spread(slopes, -INF)
-    total = mass = slope_sum = radial = spread(slopes, 0)
-    kept = 0
-    for j in range(count):
-        r2 = load(block.r2, j * width)
-        term = log_term(r2, log_weight[j], edge)
-        peak = maximum(peak, term)
-        size = exp(term - unit)
-        shape, slope, r2 = factors(r2, edge)
-        if with_moments:
-            mass += size * shape * minimum(r2, 1.0)
-            block.rows[kept] = j
-            matters = any_above(size, negligible)
-            size *= sign[j]
-            slope *= size
-            radial += slope * r2
-            slope *= stretch[j]
-            slope_sum += slope
-            store(slopes, kept * width, slope)
-            kept += matters
-        total += size * shape
-    return peak, total, mass if with_moments else total, slope_sum, radial, kept
-
-
-def _sum_blocks(
+@entry
+def sum_blocks(
     queries: Any,
     query_values: Any,
     tree: Any,
@@ -189,38 +94,56 @@ def _sum_blocks(
     scale: Any,
     settings: Any,
     out: Any,
+    scratch: Any,
+    indices: Any,
+    wide: Any,
     first: int,
     last: int,
 ) -> None:
-    width, columns, dim = settings.width, out.shape[2], scale.shape[1]
-    scratch = np.empty(scratch_size(dim, width) + (LEAF + 1) * width, scale.dtype)
-    indices = np.empty(LEAF + 4 + MAX_DEPTH, np.int32)
-    wide = np.empty((columns + 1, width), np.float64)
-    slopes, sums = cache_line(pointer(scratch, 0)), pointer(wide, 0)
-    stack = pointer(indices, LEAF + 4)
-    blocks = (settings.queries + width - 1) // width
-    zero = spread(slopes, 0)
+    slopes, sums = cache_line(pointer(scratch, 0)), cache_line(pointer(wide, 0))
+    width, columns, dim = lane_count(slopes), out.shape[2], scale.shape[1]
+    exchange = pointer(slopes, LEAF * width)
+    block_space = pointer(exchange, stages.EXCHANGE_ROWS * width)
+    rows, stack = pointer(indices, 0), pointer(indices, LEAF + 4)
+    blocks, zero = (settings.queries + width - 1) // width, spread(slopes, 0)
+    store(exchange, stages.EDGE * width, spread(slopes, settings.edge))
     for task in range(first, last):
         b, start = task // blocks, task % blocks * width
         block = open_block(
-            queries, query_values.residual, scale, b, start, settings,
-            pointer(slopes, LEAF * width), pointer(indices, 0),
-        )  # fmt: skip
+            queries, query_values.residual, scale, b, start, settings, block_space, rows
+        )
         query_slot = b * queries.order.shape[1] + start
-        own_stretch = load(pointer(query_values.stretch, query_slot), 0)
+        own_stretch = pointer(query_values.stretch, query_slot)
         for i in range(columns * width):
             sums[i] = 0
-        unit, mass, dropped = spread(slopes, settings.empty_unit), zero, zero
-        exact_streak, depth = 0, 1
-        stack[0] = 0
+        unit, mass, dropped, skipped = spread(slopes, settings.empty_unit), zero, zero, zero
+        store(exchange, stages.UNIT * width, unit)
+        store(exchange, stages.LOWEST_TERM * width, unit)
+        exact_streak, depth, stack[0] = 0, 1, 0
         while depth:
             depth -= 1
             node = stack[depth]
             useful, gap2 = gap_to_node(block, tree, b, node)
             if useful:
-                gap2 *= own_stretch * values.node_stretch[b, node]
-                bound = log_term(gap2, values.node_log_weight[b, node], settings.edge)
-                bound = exp(minimum(bound - unit, 80.0))
+                # The bound is the term of one point with the node's whole weight, at its nearest.
+                at = b * tree.leaves.shape[1] + node
+                weight, stretch = (
+                    pointer(values.node_log_weight, at),
+                    pointer(values.node_stretch, at),
+                )
+                store(block.r2, 0, gap2 * load(own_stretch, 0) * stretch[0])
+                call(
+                    settings.term_stage,
+                    block.r2,
+                    1,
+                    weight,
+                    stretch,
+                    stretch,
+                    exchange,
+                    slopes,
+                    rows,
+                )
+                bound = exp(minimum(load(exchange, stages.PEAK * width) - unit, 80.0))
                 allowance = (mass * settings.prunable_share - dropped) * _BUDGET_SHARE
                 if not any_above(bound, maximum(allowance, 0.0)):
                     dropped += bound
@@ -233,58 +156,71 @@ def _sum_blocks(
             count = min(LEAF, settings.points - slot)
             slot += b * tree.order.shape[1]
             x, x_residual = pointer(tree.tiles, slot * dim), pointer(values.residual, slot * dim)
-            stretch = pointer(values.stretch, slot)
+            weight, stretch = pointer(values.log_weight, slot), pointer(values.stretch, slot)
             # After a leaf that the product could not serve, its neighbours are unlikely to differ.
             product = settings.product and exact_streak == 0
             exact = measure_leaf(block, x, x_residual, count, settings, product)
             exact_streak = 4 if product and 2 * exact > count else max(exact_streak - 1, 0)
             if settings.stretched:
                 for j in range(count):
-                    r2 = load(block.r2, j * width)
-                    store(block.r2, j * width, r2 * own_stretch * stretch[j])
+                    r2 = load(block.r2, j * width) * load(own_stretch, 0)
+                    store(block.r2, j * width, r2 * stretch[j])
             if values.ids.size:
                 own_ids = pointer(query_values.ids, query_slot)
                 exclude_pairs(block, own_ids, pointer(values.ids, slot), count)
 
             while True:
-                peak, total, leaf_mass, slope, radial, kept = _add_leaf(
-                    block, settings, pointer(values.log_weight, slot), pointer(values.sign, slot),
-                    stretch, count, unit, mass * (settings.prunable_share / settings.points), slopes,
-                )  # fmt: skip
+                allowance = (mass * settings.prunable_share - skipped) * (_BUDGET_SHARE / LEAF)
+                store(exchange, stages.NEGLIGIBLE * width, maximum(allowance, 0.0))
+                sign = pointer(values.sign, slot)
+                kept = call(
+                    settings.term_stage,
+                    block.r2,
+                    count,
+                    weight,
+                    sign,
+                    stretch,
+                    exchange,
+                    slopes,
+                    rows,
+                )
+                peak = maximum(unit, load(exchange, stages.PEAK * width))
                 if not any_above(peak - unit, spread(slopes, _HEADROOM)):
                     break
-                shrink = exp(unit - maximum(unit, peak))
-                unit, mass, dropped = maximum(unit, peak), mass * shrink, dropped * shrink
+                shrink = exp(unit - peak)
+                unit, mass, dropped, skipped = (
+                    peak,
+                    mass * shrink,
+                    dropped * shrink,
+                    skipped * shrink,
+                )
+                store(exchange, stages.UNIT * width, unit)
                 store(slopes, 0, shrink)
                 for column in range(columns):
                     for lane in range(width):
                         sums[column * width + lane] *= slopes[lane]
-            mass += leaf_mass
-            accumulate(sums, TOTAL * width, total)
-            if with_moments:
-                accumulate(sums, SLOPE * width, slope)
-                accumulate(sums, RADIAL * width, radial)
-                if kept and settings.moments >= _WITH_FIRST:
-                    second = settings.moments == _WITH_SECOND
-                    _add_moments(block, x, x_residual, slopes, kept, sums, second)
+            mass += load(exchange, stages.LEAF_MASS * width)
+            # Were every point's term this low, together they would still not matter.
+            lowest = log_floor(mass * (settings.prunable_share / (2 * settings.points)))
+            store(exchange, stages.LOWEST_TERM * width, unit + lowest)
+            accumulate(sums, TOTAL * width, load(exchange, stages.LEAF_TOTAL * width))
+            if columns > MASS:
+                accumulate(sums, SLOPE * width, load(exchange, stages.LEAF_SLOPE * width))
+                accumulate(sums, RADIAL * width, load(exchange, stages.LEAF_RADIAL * width))
+                skipped += load(exchange, stages.SKIPPED * width)
+            if kept and settings.moment_stage:
+                call(
+                    settings.moment_stage, block.coords, block.residual, x, x_residual, block.scale,
+                    dim, values.residual.size, slopes, rows, kept, pointer(sums, FIRST * width),
+                )  # fmt: skip
 
-        store(slopes, 0, unit)
-        store(slopes, width, mass)
+        accumulate(sums, LOG_UNIT * width, unit)
+        if columns > MASS:
+            accumulate(sums, MASS * width, mass)
         for lane in range(min(width, settings.queries - start)):
-            row = queries.order[b, start + lane]
-            out[b, row, LOG_UNIT], out[b, row, TOTAL] = slopes[lane], wide[TOTAL, lane]
-            if with_moments:
-                out[b, row, MASS] = slopes[width + lane]
-                for column in range(SLOPE, columns):
-                    factor = 1 if column == RADIAL else query_values.stretch[b, start + lane]
-                    out[b, row, column] = wide[column, lane] * factor
-    keep_alive(scratch, indices, wide)
-
-
-
-@functools.cache
-def sum_loop(name: str, moments: bool) -> Any:
-    """The loop for one kernel; it compiles when first called with each float type."""
-    scope = dict(zip(("log_term", "factors"), _formulas(name), strict=True), with_moments=moments)
-    scope["_add_leaf"] = inner(specialise(_add_leaf, scope), inline="always")
-    return entry(specialise(_sum_blocks, scope), f"{name}_{int(moments)}")
+            row = pointer(out, (b * settings.queries + queries.order[b, start + lane]) * columns)
+            for column in range(columns):
+                value = sums[column * width + lane]
+                row[column] = (
+                    value * own_stretch[lane] if column == SLOPE or column >= FIRST else value
+                )

@@ -7,13 +7,25 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchdensity.pairwise.backends.numba_cache import REORDERABLE, entry, inner
-from torchdensity.pairwise.threads import run_in_chunks
+from torchdensity.pairwise.backends.numba_lanes import (
+    choose,
+    lane_count,
+    lane_sum,
+    largest,
+    load,
+    maximum,
+    minimum,
+    pointer,
+    spread,
+)
+from torchdensity.pairwise.threads import run_each, run_in_chunks
 
 LEAF = 64
 MAX_DEPTH = 256
 # Boxes suit cuts along the axes, which suit few dimensions; balls and oblique cuts suit many.
 BOX_DIMENSIONS = 12
 _SAMPLE = 32
+_SHARED_BUILD_SECONDS = 0.005
 
 Array = np.ndarray[Any, Any]
 
@@ -41,197 +53,177 @@ def aligned(shape: tuple[int, ...], dtype: Any) -> Array:
     return raw[start : start + size].view(dtype).reshape(shape)
 
 
-@inner
-def _partition(keys: Any, order: Any, start: int, stop: int, pivot: Any) -> int:
+@functools.partial(inner, inline="always")
+def _partition(keys: Any, order: Any, start: int, stop: int, pivot: Any, inclusive: bool) -> int:
     """Move keys below the pivot to the front, without branching on them."""
-    boundary = np.uint64(start)
-    for i in range(np.uint64(start), np.uint64(stop)):
+    boundary = start
+    for i in range(start, stop):
         key, row = keys[i], order[i]
         keys[i], order[i] = keys[boundary], order[boundary]
         keys[boundary], order[boundary] = key, row
-        boundary += np.uint64(key < pivot)
-    return np.int64(boundary)  # type: ignore[return-value]
+        boundary += (key < pivot) | (inclusive & (key == pivot))
+    return boundary
 
 
 @inner
-def _select(keys: Any, order: Any, start: int, stop: int, cut: int) -> None:
-    """Put the smallest keys before ``cut``. It may give up: a poor cut costs speed, not accuracy."""
-    state = 12345
+def _cut(keys: Any, order: Any, count: int, middle: Any) -> int:
+    """Split at the leaf boundary nearest to ``middle``, smaller keys first; returns the left leaves.
+
+    The selection may give up: a poor cut costs speed, never accuracy.
+    """
+    leaves = (count + LEAF - 1) // LEAF
+    fewest = leaves // 8 + (leaves < 8)
+    start, stop, cut, state, pivot, inclusive = 0, count, -1, 12345, middle, False
     for _ in range(48):
-        if not start < cut < stop:
-            return
+        boundary = _partition(keys, order, start, stop, pivot, inclusive)
+        if cut < 0:
+            cut = min(max((boundary + LEAF // 2) // LEAF, fewest), leaves - fewest) * LEAF
+        elif boundary == start and not inclusive:
+            inclusive = True
+            continue
+        if boundary == cut or (inclusive and boundary > cut):
+            break
+        start, stop = (boundary, stop) if boundary < cut else (start, boundary)
         # Aim just past the cut on the longer side, so that most keys drop out at once.
-        near_start = cut - start < stop - cut
-        draws = min(8, (stop - start) // (2 * min(cut - start, stop - cut)) + 1)
-        pivot = keys[start]
-        for draw in range(draws):
+        near_start, inclusive = cut - start < stop - cut, False
+        for draw in range(min(16, (stop - start) // (3 * min(cut - start, stop - cut)) + 1)):
             state = (state * 1103515245 + 12345) & 0x7FFFFFFF
             key = keys[start + (state * (stop - start) >> 31)]
             if draw == 0 or (key < pivot) == near_start:
                 pivot = key
-        boundary = _partition(keys, order, start, stop, pivot)
-        if boundary == start:
-            boundary = _partition(keys, order, start, stop, np.nextafter(pivot, np.abs(pivot) + 1e30))
-            if boundary >= cut:
-                return
-        if boundary <= cut:
-            start = boundary
-        else:
-            stop = boundary
+    return cut // LEAF
 
 
 @inner
-def _axis_keys(x: Any, scale: Any, keys: Any, order: Any, start: int, stop: int) -> float:
+def _axis_keys(x: Any, dim: int, scale: Any, keys: Any, order: Any, count: int) -> Any:
     """Keys along the widest axis of a sample; returns the middle of that axis."""
-    step = (stop - start) // _SAMPLE
-    axis, widest, middle = 0, -1.0, 0.0
-    for d in range(x.shape[1]):
-        low = high = x[order[start], d]
-        for i in range(start, stop, step):
-            low, high = min(low, x[order[i], d]), max(high, x[order[i], d])
+    step = count // _SAMPLE
+    axis, widest, middle = 0, -1.0, x[0]
+    for d in range(dim):
+        low = high = x[order[0] * dim + d]
+        for s in range(_SAMPLE):
+            value = x[order[s * step] * dim + d]
+            low, high = choose(value < low, value, low), choose(value > high, value, high)
         if (high - low) * scale[d] > widest:
-            axis, widest, middle = d, (high - low) * scale[d], 0.5 * low + 0.5 * high
-    for slot in range(np.uint64(start), np.uint64(stop)):
-        keys[slot] = x[order[slot], axis]
+            axis, widest, middle = d, (high - low) * scale[d], low + (high - low) * np.float32(0.5)
+    for i in range(count):
+        keys[i] = x[order[i] * dim + axis]
     return middle
-
-
-@functools.partial(inner, fastmath=REORDERABLE)
-def _project(x: Any, row: int, origin: int, direction: Any) -> Any:
-    total = (x[row, 0] - x[origin, 0]) * direction[0] * np.float32(0)
-    for d in range(x.shape[1]):
-        total += (x[row, d] - x[origin, d]) * direction[d]
-    return total
 
 
 @functools.partial(inner, fastmath=REORDERABLE)
 def _oblique_keys(
-    x: Any, scale: Any, keys: Any, order: Any, start: int, stop: int, direction: Any
-) -> float:
+    x: Any, dim: int, scale: Any, keys: Any, order: Any, count: int, direction: Any
+) -> Any:
     """Keys along the line between the two means of a sample, which tends to pass between clusters."""
-    dim, origin, step = x.shape[1], order[start], (stop - start) // _SAMPLE
+    origin, far = pointer(x, order[0] * dim), pointer(x, order[count - 1] * dim)
     for d in range(dim):
-        direction[d] = (x[order[stop - 1], d] - x[origin, d]) * scale[d] * scale[d]
-    middle = 0.0
+        direction[d] = (far[d] - origin[d]) * scale[d] * scale[d]
+    middle = zero = scale[0] * np.float32(0)
     for sweep in range(3):
-        middle, above = 0.0, 0
-        for s in range(_SAMPLE):
-            keys[start + s] = _project(x, order[start + s * step], origin, direction)
-            middle += keys[start + s] / _SAMPLE
-        for s in range(_SAMPLE):
-            above += keys[start + s] > middle
-        if above == 0 or above == _SAMPLE:
-            break
-        centre = 0.0
-        if sweep < 2:
+        size, step = (_SAMPLE, count // _SAMPLE) if sweep < 2 else (count, 1)
+        mean = zero
+        for s in range(size):
+            point, key = pointer(x, order[s * step] * dim), zero
             for d in range(dim):
-                direction[d] = 0
-        for s in range(_SAMPLE):
-            weight = 1 / above if keys[start + s] > middle else -1 / (_SAMPLE - above)
-            centre += 0.5 * abs(weight) * keys[start + s]
+                key += (point[d] - origin[d]) * direction[d]
+            keys[s] = key
+            mean += key
+        mean /= np.float32(size)
+        above = 0
+        for s in range(size):
+            above += keys[s] > mean
+        middle = zero
+        for s in range(size):
+            weight = np.float32(1 / above if keys[s] > mean else -1 / (size - above))
+            middle += np.float32(0.5) * abs(weight) * keys[s]
             if sweep < 2:
-                row = order[start + s * step]
+                point, kept = pointer(x, order[s * step] * dim), np.float32(s > 0)
                 for d in range(dim):
-                    direction[d] += (x[row, d] - x[origin, d]) * scale[d] * scale[d] * weight
-        middle = centre
-    for i in range(start, stop):
-        keys[i] = _project(x, order[i], origin, direction)
+                    pull = (point[d] - origin[d]) * scale[d] * scale[d]
+                    direction[d] = direction[d] * kept + pull * weight
     return middle
 
 
-@inner
-def _split(
-    x: Any, scale: Any, keys: Any, order: Any, start: int, leaves: int, direction: Any
-) -> int:
-    """Cut a node's points in two at a leaf boundary; returns the leaves on the left."""
-    stop = min(start + leaves * LEAF, len(x))
-    if x.shape[1] <= BOX_DIMENSIONS:
-        middle = _axis_keys(x, scale, keys, order, start, stop)
-    else:
-        middle = _oblique_keys(x, scale, keys, order, start, stop, direction)
-    boundary = _partition(keys, order, start, stop, middle)
-    fewest = max(1, leaves // 8)
-    left = min(max((boundary - start + LEAF // 2) // LEAF, fewest), leaves - fewest)
-    cut = start + left * LEAF
-    if cut < boundary:
-        _select(keys, order, start, boundary, cut)
-    else:
-        _select(keys, order, boundary, stop, cut)
-    return left
-
-
-@functools.partial(inner, fastmath=REORDERABLE)
-def _fill_leaf(x: Any, scale: Any, tree: Any, b: int, node: int, spread: Any) -> None:
-    leaf, dim = tree.first_leaf[b, node], x.shape[1]
-    tile = tree.tiles[b, leaf]
-    for j in range(LEAF):
-        row = tree.order[b, leaf * LEAF + j]
-        spread[j] = 0
-        for d in range(dim):
-            tile[d, j] = x[row, d]
-    for d in range(dim):
-        low = high = tile[d, 0]
-        offset = low - low
-        for j in range(LEAF):
-            low, high = min(low, tile[d, j]), max(high, tile[d, j])
-            offset += tile[d, j] - tile[d, 0]
-        tree.low[b, node, d], tree.high[b, node, d] = low, high
-        tree.centre[b, node, d] = min(max(tile[d, 0] + offset / LEAF, low), high)
-        centre = tree.centre[b, node, d]
-        for j in range(LEAF):
-            u = (tile[d, j] - centre) * scale[d]
-            spread[j] += u * u
-    widest = spread[0]
-    for j in range(LEAF):
-        widest = max(widest, spread[j])
-    tree.radius[b, node] = math.sqrt(widest)
-
-
-@inner
-def _join_children(scale: Any, tree: Any, b: int, node: int) -> None:
-    left = node + 1
-    right = node + 2 * tree.leaves[b, left]
-    share = tree.leaves[b, right] / tree.leaves[b, node]
-    to_left = to_right = 0.0
-    for d in range(len(scale)):
-        tree.low[b, node, d] = min(tree.low[b, left, d], tree.low[b, right, d])
-        tree.high[b, node, d] = max(tree.high[b, left, d], tree.high[b, right, d])
-        one, other = tree.centre[b, left, d], tree.centre[b, right, d]
-        tree.centre[b, node, d] = (1 - share) * one + share * other
-        u = np.float64((tree.centre[b, node, d] - one) * scale[d])
-        v = np.float64((tree.centre[b, node, d] - other) * scale[d])
-        to_left, to_right = to_left + u * u, to_right + v * v  # type: ignore[assignment]
-    tree.radius[b, node] = max(
-        math.sqrt(to_left) + tree.radius[b, left], math.sqrt(to_right) + tree.radius[b, right]
-    )
+@entry
+def _split_nodes(
+    x: Any, scale: Any, tree: Any, keys: Any, direction: Any, first: int, last: int
+) -> None:
+    """Give each node in a range, counted across the batch, its children; with keys, sort its points."""
+    count, dim, nodes = x.shape[1], x.shape[2], tree.leaves.shape[1]
+    first_leaf, leaves = pointer(tree.first_leaf, 0), pointer(tree.leaves, 0)
+    for node in range(first, last):
+        if leaves[node] == 1:
+            continue
+        b, start, left = node // nodes, first_leaf[node] * LEAF, leaves[node] // 2
+        if keys.size:
+            size = min(leaves[node] * LEAF, count - start)
+            points, own_scale = pointer(x, b * count * dim), pointer(scale, b * dim)
+            own_keys = pointer(keys, b * count + start)
+            order = pointer(tree.order, b * tree.order.shape[1] + start)
+            if dim <= BOX_DIMENSIONS:
+                middle = _axis_keys(points, dim, own_scale, own_keys, order, size)
+            else:
+                work = pointer(direction, 0)
+                middle = _oblique_keys(points, dim, own_scale, own_keys, order, size, work)
+            left = _cut(own_keys, order, size, middle)
+        right = node + 2 * left
+        first_leaf[node + 1], leaves[node + 1] = first_leaf[node], left
+        first_leaf[right], leaves[right] = first_leaf[node] + left, leaves[node] - left
 
 
 @entry
-def _grow(x: Any, scale: Any, tree: Any, keys: Any, sort: bool, first: int, last: int) -> None:
-    count, dim = x.shape[1:]
-    work = np.empty(max(dim, LEAF), x.dtype)
-    nodes = tree.leaves.shape[1]
-    for b in range(first, last):
-        order = tree.order[b]
-        for slot in range(count):
-            order[slot] = slot
-        tree.first_leaf[b, 0], tree.leaves[b, 0] = 0, tree.tiles.shape[1]
-        for node in range(nodes):
-            leaf, leaves = tree.first_leaf[b, node], np.int64(tree.leaves[b, node])
-            if leaves > 1:
-                left = leaves // 2
-                if sort:
-                    left = _split(x[b], scale[b], keys[b], order, leaf * LEAF, leaves, work)
-                right = node + 2 * left
-                tree.first_leaf[b, node + 1], tree.leaves[b, node + 1] = leaf, left
-                tree.first_leaf[b, right], tree.leaves[b, right] = leaf + left, leaves - left
-        for slot in range(count, len(order)):
-            order[slot] = order[count - 1]
-        for node in range(nodes - 1, -1, -1):
-            if tree.leaves[b, node] == 1:
-                _fill_leaf(x[b], scale[b], tree, b, node, work)
-            else:
-                _join_children(scale[b], tree, b, node)
+def _bound_nodes(x: Any, scale: Any, tree: Any, first: int, last: int) -> None:
+    """Fill the tiles and bounds of a range of nodes, children before parents."""
+    count, dim, nodes = x.shape[1], x.shape[2], tree.leaves.shape[1]
+    leaves, radius = pointer(tree.leaves, 0), pointer(tree.radius, 0)
+    for node in range(last - 1, first - 1, -1):
+        b = node // nodes
+        low, high = pointer(tree.low, node * dim), pointer(tree.high, node * dim)
+        centre, own_scale = pointer(tree.centre, node * dim), pointer(scale, b * dim)
+        if leaves[node] > 1:
+            right = 2 * leaves[node + 1]
+            share, to_left, to_right = leaves[node + right] / leaves[node], 0.0, 0.0
+            for d in range(dim):
+                one, other = dim + d, right * dim + d
+                low[d] = choose(low[one] < low[other], low[one], low[other])
+                high[d] = choose(high[one] > high[other], high[one], high[other])
+                centre[d] = (1 - share) * centre[one] + share * centre[other]
+                u, v = (
+                    (centre[d] - centre[one]) * own_scale[d],
+                    (centre[d] - centre[other]) * own_scale[d],
+                )
+                to_left, to_right = to_left + u * u, to_right + v * v
+            radius[node] = max(
+                math.sqrt(to_left) + radius[node + 1], math.sqrt(to_right) + radius[node + right]
+            )
+            continue
+        start = pointer(tree.first_leaf, 0)[node] * LEAF
+        slot = b * tree.order.shape[1] + start
+        order, tile = pointer(tree.order, slot), pointer(tree.tiles, slot * dim)
+        for j in range(LEAF):
+            if start + j >= count:
+                order[j] = order[j - 1]
+            point = pointer(x, (b * count + order[j]) * dim)
+            for d in range(dim):
+                tile[d * LEAF + j] = point[d]
+        width = lane_count(tile)
+        for d in range(dim):
+            least = most = load(tile, d * LEAF)
+            mean = spread(tile, 0)
+            for j in range(0, LEAF, width):
+                values = load(tile, d * LEAF + j)
+                least, most = minimum(least, values), maximum(most, values)
+                mean += values * (1 / LEAF)
+            low[d], high[d], centre[d] = -largest(0.0 - least), largest(most), lane_sum(mean)
+        widest = spread(tile, 0)
+        for j in range(0, LEAF, width):
+            squares = spread(tile, 0)
+            for d in range(dim):
+                offsets = (load(tile, d * LEAF + j) - centre[d]) * own_scale[d]
+                squares += offsets * offsets
+            widest = maximum(widest, squares)
+        radius[node] = math.sqrt(largest(widest))
 
 
 def build_tree(x: Array, scale: Array, sort: bool) -> Tree:
@@ -239,16 +231,39 @@ def build_tree(x: Array, scale: Array, sort: bool) -> Tree:
     batch, count, dim = x.shape
     leaves = -(-count // LEAF)
     nodes = 2 * leaves - 1
-    links = np.empty((2, batch, nodes), np.int32)
+    order = np.arange(leaves * LEAF, dtype=np.int32)[None]
+    links = np.zeros((2, batch, nodes), np.int32)
+    links[1, :, 0] = leaves
     bounds = np.empty((3, batch, nodes, dim), x.dtype)
     tree = Tree(
-        np.empty((batch, leaves * LEAF), np.uint32),
+        order if batch == 1 else order.repeat(batch, 0),
         aligned((batch, leaves, dim, LEAF), x.dtype),
         *(links[0], links[1], bounds[0], bounds[1], bounds[2]),
         np.empty((batch, nodes), x.dtype),
     )
     keys = np.empty((batch, count if sort else 0), x.dtype)
-    run_in_chunks(functools.partial(_grow, x, scale, tree, keys, sort), batch, x.size * 5e-9)
+
+    def split(first: int, last: int) -> None:
+        _split_nodes(x, scale, tree, keys, np.empty(dim, x.dtype), first, last)
+
+    def grow(first: int, last: int) -> None:
+        split(first, last)
+        _bound_nodes(x, scale, tree, first, last)
+
+    seconds = batch * count * (2 * dim + sort * (5 + dim / 10) * leaves.bit_length()) * 1e-9
+    if batch > 1 or seconds < _SHARED_BUILD_SECONDS:
+        run_in_chunks(lambda a, b: grow(a * nodes, b * nodes), batch, seconds)
+        return tree
+    # The top levels are split one by one; the subtrees under them are independent jobs.
+    sizes, top, level = tree.leaves[0], [], [0]
+    subtree = max(1, int(leaves * min(1 / 8, 0.02 / seconds)))
+    while wide := [node for node in level if sizes[node] > subtree]:
+        run_each([functools.partial(split, node, node + 1) for node in wide])
+        children = [child for node in wide for child in (node + 1, node + 2 * int(sizes[node + 1]))]
+        top, level = top + wide, [node for node in level if sizes[node] <= subtree] + children
+    run_each([functools.partial(grow, node, node + 2 * int(sizes[node]) - 1) for node in level])
+    for node in reversed(top):
+        _bound_nodes(x, scale, tree, node, node + 1)
     return tree
 
 

@@ -81,7 +81,9 @@ class TilePairs:
 
         def centred(cloud: Cloud) -> Tensor:
             u = cloud.coords - centre
-            return (u if cloud.residual is None else u.add_(cloud.residual)).mul_(self._scale[:, None])
+            return (u if cloud.residual is None else u.add_(cloud.residual)).mul_(
+                self._scale[:, None]
+            )
 
         q, x = self._centred = centred(self._queries), centred(self._points)
         q2, x2 = q.square().sum(2, keepdim=True), x.square().sum(2)[:, None]

@@ -28,10 +28,14 @@ def _dense_sum(problem: Problem) -> Tensor:
         for i in range(0, queries, rows):
             block = problem.queries[group, i : i + rows]
             parts = [
-                _tile_sum(problem, block, problem.points[group, j : j + columns], problem.scale[group])
+                _tile_sum(
+                    problem, block, problem.points[group, j : j + columns], problem.scale[group]
+                )
                 for j in range(0, points, columns)
             ]
-            out[group, i : i + rows] = parts[0] if len(parts) == 1 else merge_sums(torch.stack(parts))
+            out[group, i : i + rows] = (
+                parts[0] if len(parts) == 1 else merge_sums(torch.stack(parts))
+            )
     return out
 
 
@@ -42,7 +46,9 @@ def _scheduled_sum(problem: Problem, schedule: Schedule) -> Tensor:
     step = max(1, tile_limits(problem.queries.coords, points)[2] // schedule.points)
     for b in range(batch):
         group = slice(b, b + 1)
-        for tile, (order, remaining) in enumerate(zip(schedule.order[b], schedule.remaining[b], strict=True)):
+        for tile, (order, remaining) in enumerate(
+            zip(schedule.order[b], schedule.remaining[b], strict=True)
+        ):
             rows = slice(tile * schedule.queries, (tile + 1) * schedule.queries)
             block, parts = problem.queries[group, rows], []
             done, needed = 0, len(order)
@@ -54,7 +60,9 @@ def _scheduled_sum(problem: Problem, schedule: Schedule) -> Tensor:
                 done += len(chosen)
                 # What the first tiles hold says how far to go; looking again later gains little.
                 if len(parts) & (len(parts) - 1) == 0:
-                    needed = int((~may_stop(problem, merge_sums(torch.stack(parts)), remaining)).sum())
+                    needed = int(
+                        (~may_stop(problem, merge_sums(torch.stack(parts)), remaining)).sum()
+                    )
             out[group, rows] = merge_sums(torch.stack(parts))
     return out
 

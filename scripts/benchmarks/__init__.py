@@ -1,0 +1,1 @@
+"""Side-by-side timings; run them with scripts/benchmark."""

@@ -1,0 +1,125 @@
+"""Compile the Triton kernels without a GPU, and read their machine code.
+
+Run it for a table of registers, spills, shared memory and instructions per pair.
+"""
+
+import re
+import subprocess
+import tempfile
+from typing import NamedTuple
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from torchdensity.kernels import KERNELS
+from torchdensity.pairwise.backends import triton_sum
+from torchdensity.pairwise.problem import TOLERANCE, Cloud, Moments, Problem
+from torchdensity.pairwise.tiles import Schedule
+
+# The least that a block may use on any card of each generation (sm_86 and sm_89 have 99 KB).
+SHARED_MEMORY_LIMIT = {80: 99 * 1024, 90: 227 * 1024}
+
+
+class Report(NamedTuple):
+    registers: int
+    spilled_bytes: int
+    shared_bytes: int
+    tensor_cores: bool
+    sass: str
+
+
+class AbsentDevice(NamedTuple):
+    """Stands in for the driver, so that compiling takes the same road as a launch."""
+
+    architecture: int
+
+    def get_current_device(self):
+        return self.architecture
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.architecture, 32)
+
+
+def compile_kernel(kernel, arguments, launch, architecture):
+    triton.runtime.driver.set_active(AbsentDevice(architecture))
+    compiled = kernel.warmup(*arguments, grid=(1,), **launch.options)
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as binary:
+        binary.write(compiled.asm["cubin"])
+        binary.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", binary.name]
+        dump = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", dump).groups())
+    return Report(
+        registers, stack, compiled.metadata.shared, bool(re.search(r"\bHG?MMA", dump)), dump
+    )
+
+
+def sum_variant(
+    architecture,
+    dim,
+    kernel="gaussian",
+    dtype=torch.float32,
+    moments=Moments.NONE,
+    extras=False,
+    scheduled=False,
+):
+    """``extras`` switches on residuals, per-point scales and exclusion together."""
+    coords = torch.zeros(1, 1024, dim, dtype=dtype)
+    cloud = Cloud(coords)
+    if extras:
+        cloud = Cloud(coords, coords, stretch=coords[..., 0], ids=torch.zeros(1, 1024).long())
+    problem = Problem(cloud, cloud, coords[:, 0], KERNELS[kernel], moments, TOLERANCE[dtype])
+    schedule = Schedule(0, 512, torch.zeros(1).long(), coords) if scheduled else None
+    _, arguments, launch = triton_sum.plan(problem, schedule)
+    return compile_kernel(triton_sum.sum_kernel, arguments, launch, architecture), launch
+
+
+def instructions_per_pair(report, launch):
+    """In the leanest loop that takes a tile's exponentials, without its rarely taken branches."""
+    code = [
+        (int(address, 16), text)
+        for address, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", report.sass)
+    ]
+    jumps = [(at, int(m[1], 16)) for at, text in code if (m := re.search(r"BRA.*0x(\w+)", text))]
+    loops = [(target, at) for at, target in jumps if target < at]
+    pairs = launch.rows * launch.columns // (32 * launch.warps)
+    counts = []
+    for start, end in loops:
+        # A forward jump over an inner loop skips the exact fallback.
+        skipped = [
+            (at, target)
+            for at, target in jumps
+            if start < at < target <= end and any(at < a and b < target for a, b in loops)
+        ]
+        body = [
+            text
+            for at, text in code
+            if start <= at <= end and not any(a < at < b for a, b in skipped)
+        ]
+        tiles = sum("MUFU.EX2" in text for text in body) // pairs
+        if tiles:
+            counts.append(len(body) / (tiles * pairs))
+    return min(counts, default=float("nan"))
+
+
+def main():
+    print("arch    D  moments  registers  spilled  shared  tensor cores  instructions/pair")
+    for architecture in SHARED_MEMORY_LIMIT:
+        for dim in (3, 16, 64, 384):
+            for moments in (Moments.NONE, Moments.SECOND):
+                report, launch = sum_variant(architecture, dim, moments=moments, scheduled=True)
+                single_pass = not moments and dim <= 32
+                count = f"{instructions_per_pair(report, launch):.1f}" if single_pass else "-"
+                print(
+                    f"sm_{architecture} {dim:3}  {moments.name:7}  {report.registers:9}  "
+                    f"{report.spilled_bytes:7}  {report.shared_bytes:6}  "
+                    f"{report.tensor_cores!s:12}  {count}"
+                )
+
+
+if __name__ == "__main__":
+    main()

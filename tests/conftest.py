@@ -1,0 +1,102 @@
+"""Which back ends and devices the tests run on, and where the optional reference data is.
+
+A plain run covers torch and Numba on the CPU, plus torch and Triton on CUDA if there is one.
+With TRITON_INTERPRET=1 the same tests drive the Triton kernels in the interpreter.
+"""
+
+import json
+import os
+from importlib.util import find_spec
+from pathlib import Path
+
+import hypothesis
+import numpy as np
+import pytest
+import torch
+
+import torchdensity as td
+from torchdensity.pairwise.backends import torch_sum
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+DATA = Path(os.environ.get("TORCHDENSITY_DATA", Path(__file__).parents[2] / "shared" / "data"))
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=8 if INTERPRETED else 40,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def _targets():
+    if INTERPRETED:
+        return ["triton-cpu"]
+    on_cpu = ["torch-cpu", "numba-cpu"] if find_spec("numba") else ["torch-cpu"]
+    return on_cpu + (["torch-cuda", "triton-cuda"] if torch.cuda.is_available() else [])
+
+
+def pytest_collection_modifyitems(config, items):
+    if INTERPRETED:
+        items[:] = [item for item in items if "backend" in getattr(item, "fixturenames", ())]
+
+
+@pytest.fixture(params=_targets())
+def backend(request):
+    """Runs the test on each back end; tensors made without a device go to the back end's."""
+    name, device = request.param.split("-")
+    with td.use_backend(name):
+        if device == "cpu":
+            yield name
+        else:
+            with torch.device(device):
+                yield name
+
+
+@pytest.fixture(params=[torch.float32, torch.float64], ids=["float32", "float64"])
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture
+def eager_pruning(backend, monkeypatch):
+    """Sort and prune at sizes that a test can check by brute force."""
+    shape = torch_sum._PRUNING._replace(queries=32, points=32, min_queries=1, min_pairs=1)
+    monkeypatch.setattr(torch_sum, "_PRUNING", shape)
+    monkeypatch.setattr("torchdensity.pairwise.backends.torch_distances._CPU_TILE", 2**12)
+    if backend == "numba":
+        monkeypatch.setattr("torchdensity.pairwise.backends.numba_sum._SORT_COST_IN_PAIRS", 1)
+    if backend == "triton":
+        module = "torchdensity.pairwise.backends.triton_sum"
+        monkeypatch.setattr(f"{module}._PRUNING_FROM", {"min_queries": 1, "min_pairs": 1})
+        monkeypatch.setattr(f"{module}._GROUP", 128)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def reference_path():
+    def find(name):
+        if not (DATA / name).exists():
+            pytest.skip(f"reference data {name} is absent; set TORCHDENSITY_DATA to its folder")
+        return DATA / name
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def reference(reference_path):
+    """Reads a public data set or a file of published values."""
+
+    def read(name):
+        path = reference_path(name)
+        if path.suffix == ".json":
+            return json.loads(path.read_text())
+        return np.loadtxt(path, delimiter=",", skiprows=1)
+
+    return read
