@@ -5,10 +5,12 @@ from torchdensity.bandwidth.rules import DegenerateDataWarning
 from torchdensity.estimators.base import NotFittedError
 from torchdensity.estimators.kernel_density import KernelDensity
 from torchdensity.pairwise.dispatch import record_passes, use_backend
+from torchdensity.progress import ConvergenceWarning
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "ConvergenceWarning",
     "DegenerateDataWarning",
     "KernelDensity",
     "NotFittedError",

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from torchdensity.functional.arguments import BANDWIDTH_TYPES, bandwidth_factor
+
 # Far beyond any useful change, yet short of overflow in float32 squared distances.
 _LOG_LIMIT = 25.0
 
@@ -16,6 +18,10 @@ def stretched(reference: Tensor, log_stretch: Tensor) -> Tensor:
     return (reference + reference @ log_stretch.tril(-1)) * widths
 
 
+def factor_of(bandwidth: Tensor) -> Tensor:
+    return bandwidth_factor(bandwidth, BANDWIDTH_TYPES[bandwidth.ndim])
+
+
 def bandwidth_of(factor: Tensor, shape: torch.Size) -> Tensor:
-    """The inverse of ``bandwidth_factor``."""
+    """The inverse of ``factor_of``."""
     return factor @ factor.mT if factor.ndim == 2 else factor.reshape(shape)

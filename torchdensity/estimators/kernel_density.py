@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from torchdensity.bandwidth.parametrisation import bandwidth_of, stretched
-from torchdensity.bandwidth.selection import check_usable, select_bandwidth
+from torchdensity.bandwidth.selection import Request, check_usable, factor_of, select_adaptive, select_bandwidth
 from torchdensity.estimators.base import fitting
 from torchdensity.estimators.density import (
     DensityEstimator,
@@ -16,7 +16,7 @@ from torchdensity.estimators.density import (
     sample_weights,
 )
 from torchdensity.estimators.growth import Appender
-from torchdensity.functional.arguments import BANDWIDTH_TYPES, bandwidth_factor, check_rtol
+from torchdensity.functional.arguments import check_rtol
 from torchdensity.functional.density import Mixture
 from torchdensity.kernel_lookup import KernelLike, find_kernel, kernel_name
 from torchdensity.tensors import check_scales, widest_float
@@ -27,32 +27,42 @@ class KernelDensity(DensityEstimator):
 
     Args:
         bandwidth: a number in data units, a (D,) vector, a (D, D) matrix on the scale of a
-            covariance, or a rule: "scott" or "silverman".
+            covariance, or a rule: "scott", "silverman", "sheather-jones", "lscv" or "loo".
         kernel: a name, or a function from radii to the unnormalised kernel.
         bandwidth_type: "scalar", "diagonal" or "full". None follows a number's shape, and is
             "diagonal" for a rule.
         trainable: expose the bandwidth as the parameter ``log_stretch``.
+        adaptive: give each point its own scale, by Abramson's square-root law.
         rtol: the allowed error in log density near the data; None is 1e-4, or 1e-10 in float64.
+        random_state: seeds the held-out batches of "loo" on large data.
+        progress: show a progress bar while "loo" runs.
 
     >>> kde = KernelDensity(bandwidth=1.0).fit([0.0, 1.0, 3.0])
     >>> kde.score_samples([2.0]).round(6)
     array([-1.718635])
     """
 
-    _tensors = ("data_", "weights_", "scales_", "_bandwidth")
-    _facts = ("_kernel", "degenerate_axes_")
+    _tensors = ("data_", "weights_", "scales_", "bandwidth_history_", "_bandwidth")
+    _facts = ("_kernel", "degenerate_axes_", "guards_", "converged_", "history_")
     _extra_keys = frozenset({"log_stretch", "reference_factor"})
 
     bandwidth: Any
     kernel: KernelLike
     bandwidth_type: str | None
     trainable: bool
+    adaptive: bool
     rtol: float | None
+    random_state: int | None
+    progress: bool
 
     data_: Tensor
     weights_: Tensor | None
     scales_: Tensor | None
     degenerate_axes_: list[int]
+    guards_: list[str]
+    converged_: bool
+    history_: list[float]
+    bandwidth_history_: Tensor | None
     log_stretch: nn.Parameter | None
     reference_factor: Tensor | None
     _bandwidth: Tensor
@@ -64,14 +74,20 @@ class KernelDensity(DensityEstimator):
         kernel: KernelLike = "gaussian",
         bandwidth_type: str | None = None,
         trainable: bool = False,
+        adaptive: bool = False,
         rtol: float | None = None,
+        random_state: int | None = 0,
+        progress: bool = False,
     ) -> None:
         super().__init__(
             bandwidth=bandwidth,
             kernel=kernel,
             bandwidth_type=bandwidth_type,
             trainable=trainable,
+            adaptive=adaptive,
             rtol=rtol,
+            random_state=random_state,
+            progress=progress,
         )
         # The parameter exists before fit, and is never rebound, so any optimiser made earlier holds it.
         self.register_parameter("log_stretch", nn.Parameter(torch.zeros(())) if trainable else None)
@@ -106,7 +122,10 @@ class KernelDensity(DensityEstimator):
         appender, counts = self._cache.get("appender") or Appender(), (len(self.data_), len(new))
         data = appender.extend("data", self.data_, new)
         weights = appender.extend_optional("weights", self.weights_, new_weights, *counts)
-        scales = appender.extend_optional("scales", self.scales_, new_scales, *counts)
+        old_scales = None if self.adaptive else self.scales_
+        scales = appender.extend_optional("scales", old_scales, new_scales, *counts)
+        if self.reference_factor is not None and self.adaptive:
+            raise ValueError("partial_fit cannot update adaptive scales under a trainable bandwidth; use fit")
         if self.reference_factor is None:
             self._fit(data, weights, scales, facts, earlier=self._cache.get("spread"))
         else:
@@ -118,9 +137,15 @@ class KernelDensity(DensityEstimator):
         check_rtol(self.rtol)
         kernel = find_kernel(self.kernel)
         kernel.log_mass(data.shape[1])  # Refuses a profile that cannot be normalised.
-        chosen = select_bandwidth(
-            self.bandwidth, self.bandwidth_type, kernel, data, weights, earlier
+        request = Request(
+            self.bandwidth, self.bandwidth_type, kernel, data, weights, scales, self.random_state, self.progress
         )
+        if not self.adaptive:
+            chosen = select_bandwidth(request, earlier)
+        elif scales is None:
+            chosen, scales = select_adaptive(request)
+        else:
+            raise ValueError("sample_scale and adaptive=True both set the scales; choose one")
         self._commit(
             data.device,
             data_=data,
@@ -129,6 +154,10 @@ class KernelDensity(DensityEstimator):
             _bandwidth=chosen.bandwidth,
             _kernel=self.kernel,
             degenerate_axes_=chosen.degenerate_axes,
+            guards_=chosen.guards,
+            converged_=chosen.converged,
+            history_=chosen.objectives,
+            bandwidth_history_=chosen.steps,
             **facts,
         )
         self._start_training_from()
@@ -162,8 +191,7 @@ class KernelDensity(DensityEstimator):
         self._start_training_from(*trained)
 
     def _fixed_factor(self) -> Tensor:
-        bandwidth = self._bandwidth.to(widest_float(self._bandwidth.device))
-        return bandwidth_factor(bandwidth, BANDWIDTH_TYPES[bandwidth.ndim])
+        return factor_of(self._bandwidth.to(widest_float(self._bandwidth.device)))
 
     def _factor(self) -> Tensor:
         if self.reference_factor is None or self.log_stretch is None:

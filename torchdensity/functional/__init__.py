@@ -1,5 +1,6 @@
 """Stateless, differentiable forms. Points are (..., N, D), and leading batch axes broadcast."""
 
 from torchdensity.functional.density import kde_log_prob
+from torchdensity.functional.information import entropy, kl_divergence, mutual_information
 
-__all__ = ["kde_log_prob"]
+__all__ = ["entropy", "kde_log_prob", "kl_divergence", "mutual_information"]

@@ -1,6 +1,7 @@
 """The kernel density itself."""
 
 import math
+import operator
 from typing import Any
 
 import torch
@@ -58,7 +59,7 @@ class Mixture:
             log_volume = (
                 factor.log() * dim if factor.shape[1] == 1 else factor.log().sum(1, keepdim=True)
             )
-        self.log_volume = log_volume + log_kernel_mass(kernel, int(dim))
+        self.log_volume = log_volume + log_kernel_mass(kernel, operator.index(dim))
         self.log_total: Tensor | float = math.log(count)
         if weights is not None:
             self.log_total = weights.to(factor.dtype).sum(1, keepdim=True).log()

@@ -34,6 +34,8 @@ from torchdensity.pairwise.problem import FIRST, LOG_UNIT, MASS, RADIAL, SLOPE, 
 _HEADROOM = 16.0
 # A node, or a leaf's worth of rows, may use this share of what a query can still drop.
 _BUDGET_SHARE = 1 / 8
+# Gradients are held to a looser tolerance than values, so their rows may be dropped sooner.
+_MOMENT_SLACK = 16
 
 
 class Values(NamedTuple):
@@ -170,7 +172,7 @@ def sum_blocks(
                 exclude_pairs(block, own_ids, pointer(values.ids, slot), count)
 
             while True:
-                allowance = (mass * settings.prunable_share - skipped) * (_BUDGET_SHARE / LEAF)
+                allowance = (mass * (settings.prunable_share * _MOMENT_SLACK) - skipped) * (_BUDGET_SHARE / LEAF)
                 store(exchange, stages.NEGLIGIBLE * width, maximum(allowance, 0.0))
                 sign = pointer(values.sign, slot)
                 kept = call(

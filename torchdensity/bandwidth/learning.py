@@ -1,0 +1,154 @@
+"""The bandwidth that maximises the leave-one-out log-likelihood."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchdensity.bandwidth.ascent import Array, Ascent
+from torchdensity.bandwidth.guards import Guarded
+from torchdensity.bandwidth.parametrisation import bandwidth_of, factor_of, stretched
+from torchdensity.functional.density import Mixture, sum_of_others
+from torchdensity.kernels import Kernel
+from torchdensity.progress import progress_bar
+from torchdensity.tensors import widest_float
+
+# Held-out batches grow through these sizes; each is scored against every row.
+_BATCHES = (4096, 32_768, 131_072)
+_MAX_EVALUATIONS = 200
+_TOLERANCE, _WARM_UP_TOLERANCE = 1e-3, 2e-2
+# A kernel at the floor of half a step has this share of its mass in its own cell, along one axis.
+_LARGEST_CELL_SHARE = 0.8
+_TIE_FALL = 0.12
+
+
+class Learned(NamedTuple):
+    bandwidths: Tensor  # one for each step, the last being the result
+    objectives: list[float]
+    converged: bool
+    floored: bool
+
+
+class _Likelihood:
+    """The mean held-out log density of distinct rows, as a function of the bandwidth's factor."""
+
+    def __init__(
+        self, data: Tensor, scales: Tensor | None, guarded: Guarded, kernel: Kernel, keep_ties: bool
+    ) -> None:
+        self.data, self.kernel = data[None], kernel
+        self.scales = None if scales is None else scales[None]
+        self.steps = torch.from_numpy(guarded.steps).to(data.device, widest_float(data.device))
+        self.hollow = guarded.tied and not keep_ties
+        weights, counts = guarded._replace(tied=guarded.tied or keep_ties).counted
+        self.weights = None if weights is None else torch.from_numpy(weights).to(data)[None]
+        self.own = None
+        if keep_ties and self.weights is not None:
+            self.own = self.weights / torch.from_numpy(counts).to(data)
+
+    def cell_share(self, factor: Tensor) -> Tensor:
+        """The share of a kernel's mass that falls in the lattice cell it is centred on."""
+        widths = factor.diagonal() if factor.ndim == 2 else factor
+        peak = math.exp(-self.kernel.log_mass(len(self.steps)) / len(self.steps))
+        return (self.steps * peak / widths).clamp_max(_LARGEST_CELL_SHARE).prod()
+
+    def whole(self, factor: Tensor) -> Tensor:
+        """A kernel without its centre is wider; this is the whole kernel of the same variance."""
+        return factor * (1 - self.cell_share(factor)) ** -0.5 if self.hollow else factor
+
+    def __call__(self, factor: Tensor, rows: Tensor | None) -> Tensor:
+        data, weights = self.data, self.weights
+        held_out = data if rows is None else data[:, rows]
+        rows = torch.arange(data.shape[1], device=data.device) if rows is None else rows
+        mixture = Mixture(data, factor[None], self.kernel.name, weights, self.scales, checked=True)
+        if self.own is None or weights is None:
+            values = mixture.log_prob(held_out, rows[None]).to(factor.dtype)
+        else:
+            ties = (weights - self.own)[:, rows].to(factor.dtype)
+            log_ties = ties.log()
+            if self.scales is not None:
+                log_ties = log_ties - data.shape[2] * self.scales[:, rows].log()
+            others = sum_of_others(weights.to(factor.dtype))[:, rows] + ties
+            values = mixture.log_sum(held_out, rows[None]).logaddexp(log_ties) - others.log()
+            values = values - mixture.log_volume
+        shares = torch.ones_like(values) if weights is None else weights[:, rows]
+        mean = (values * shares).sum() / shares.sum()
+        # On a lattice a narrow kernel sums to more than 1, which would reward narrowness itself.
+        rounded = self.steps > 0
+        widths = factor.diagonal() if factor.ndim == 2 else factor.expand_as(self.steps)
+        in_steps = widths[rounded] * self.kernel.deviation(len(rounded)) / self.steps[rounded]
+        mean = mean - (2 * (-2 * math.pi**2 * in_steps.square()).exp()).log1p().sum()
+        # Holding a whole cell out takes the kernel's centre away, so the rest is renormalised.
+        return mean - torch.log1p(-self.cell_share(factor)) if self.hollow else mean
+
+
+def _climb(
+    likelihood: _Likelihood, start: Tensor, random_state: int | None, progress: bool
+) -> Learned:
+    _, count, dim = likelihood.data.shape
+    reference = factor_of(start)
+    floors = likelihood.steps / (2 * likelihood.kernel.deviation(dim))
+    if start.ndim == 2:
+        lower = torch.full_like(reference, -math.inf).diagonal_scatter((floors / reference.diagonal()).log())
+    else:
+        lower = ((floors if start.ndim else floors.min()) / reference).log()
+    noise = max(20 * torch.finfo(likelihood.data.dtype).eps, 1e-11)
+    ascent = Ascent(np.zeros(lower.numel()), lower.flatten().cpu().double().numpy(), noise)
+    bandwidths, objectives = [], []
+
+    def evaluate(rows: Tensor | None, position: Array) -> tuple[float, Array]:
+        with torch.enable_grad():
+            parameters = torch.from_numpy(position).to(reference).requires_grad_()
+            value = likelihood(stretched(reference, parameters.reshape(reference.shape)), rows)
+            (gradient,) = torch.autograd.grad(value, parameters)
+        return value.item(), gradient.cpu().double().numpy()
+
+    def record(value: float) -> None:
+        factor = stretched(reference, torch.from_numpy(ascent.position).to(reference).reshape(reference.shape))
+        bandwidths.append(bandwidth_of(likelihood.whole(factor), start.shape))
+        objectives.append(value)
+        bar.set_postfix(log_likelihood=value, refresh=False)
+        bar.update()
+
+    sizes = [size for size in _BATCHES[:-1] if 4 * size <= count] + [min(count, _BATCHES[-1])]
+    random = np.random.default_rng(random_state)
+    with progress_bar(progress, "bandwidth", "steps") as bar:
+        for size in sizes:
+            rows = None
+            if size < count:
+                rows = torch.from_numpy(random.choice(count, size, replace=False)).to(start.device)
+            tolerance = _TOLERANCE if size == sizes[-1] else _WARM_UP_TOLERANCE
+            converged = ascent.climb(functools.partial(evaluate, rows), tolerance, _MAX_EVALUATIONS, record)
+    floored = bool((ascent.position <= ascent.lower).any())
+    return Learned(torch.stack(bandwidths), objectives, converged, floored)
+
+
+def learn_bandwidth(
+    data: Tensor,
+    scales: Tensor | None,
+    guarded: Guarded,
+    kernel: Kernel,
+    start: Tensor,
+    random_state: int | None,
+    progress: bool,
+) -> Learned:
+    """Climb from the wide bandwidth ``start``, whose shape says what is learned.
+
+    ``data`` holds the rows that ``guarded`` describes. The first climb holds equal rows out together,
+    which no amount of copying can collapse. On a lattice, ties carry information, so a second climb
+    keeps them; its result stands unless it fell further than rounding can explain.
+    """
+    together = _Likelihood(data, scales, guarded, kernel, keep_ties=False)
+    first = _climb(together, start, random_state, progress)
+    if guarded.counts.max() == 1 or not guarded.steps.all():
+        return first
+    tied = _Likelihood(data, scales, guarded, kernel, keep_ties=True)
+    second = _climb(tied, first.bandwidths[-1], random_state, progress)
+    before, after = (factor_of(learned.bandwidths[-1]) for learned in (first, second))
+    fall = (before / after).diagonal() if start.ndim == 2 else before / after
+    if not first.floored and fall.max().log() > _TIE_FALL + 1.5 * together.cell_share(before):
+        return first
+    steps = torch.cat([first.bandwidths, second.bandwidths])
+    return second._replace(bandwidths=steps, objectives=first.objectives + second.objectives)
