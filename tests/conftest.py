@@ -67,7 +67,7 @@ def eager_pruning(backend, monkeypatch):
     monkeypatch.setattr(torch_sum, "_PRUNING", shape)
     monkeypatch.setattr("torchdensity.pairwise.backends.torch_distances._CPU_TILE", 2**12)
     if backend == "numba":
-        monkeypatch.setattr("torchdensity.pairwise.backends.numba_sum._SORT_COST_IN_PAIRS", 1)
+        monkeypatch.setattr("torchdensity.pairwise.backends.numba_layout._SORT_COST_IN_PAIRS", 1)
     if backend == "triton":
         module = "torchdensity.pairwise.backends.triton_sum"
         monkeypatch.setattr(f"{module}._PRUNING_FROM", {"min_queries": 1, "min_pairs": 1})

@@ -57,7 +57,9 @@ def test_lands_on_the_maximiser(backend, dtype, kind, weighted):
 @pytest.mark.parametrize("kernel", ["exponential", "logistic"])
 def test_smooth_kernels_climb_their_own_likelihood(kernel):
     data = two_bumps(200, 2)
-    np.testing.assert_allclose(width(data, kernel=kernel), maximiser(data, "diagonal", kernel=kernel), rtol=0.01)
+    np.testing.assert_allclose(
+        width(data, kernel=kernel), maximiser(data, "diagonal", kernel=kernel), rtol=0.01
+    )
 
 
 def test_compact_kernels_convert_the_gaussian_result():

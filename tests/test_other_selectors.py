@@ -28,7 +28,9 @@ def test_sheather_jones_equals_r(reference, key, name, axis):
 
 def test_sheather_jones_shrugs_off_an_outlier_and_ties():
     data = np.random.default_rng(0).normal(size=500)
-    assert width("sheather-jones", np.r_[data, 1e12]) == pytest.approx(width("sheather-jones", data), rel=0.02)
+    assert width("sheather-jones", np.r_[data, 1e12]) == pytest.approx(
+        width("sheather-jones", data), rel=0.02
+    )
     assert 0 < width("sheather-jones", [5] * 8 + [9]) < 4
 
 
@@ -36,7 +38,9 @@ def test_sheather_jones_shrugs_off_an_outlier_and_ties():
 def test_units_and_zero_weights(rule):
     data = np.random.default_rng(0).normal(size=400)
     expected = width(rule, data[::2])
-    assert width(rule, data * 1e6, (np.arange(400) + 1) % 2 * 3) == pytest.approx(expected * 1e6, rel=1e-3)
+    assert width(rule, data * 1e6, (np.arange(400) + 1) % 2 * 3) == pytest.approx(
+        expected * 1e6, rel=1e-3
+    )
 
 
 @pytest.mark.parametrize("weighted", [False, True])
@@ -81,5 +85,7 @@ def test_adaptive_follows_the_square_root_law(backend):
 
 def test_adaptive_wins_on_heavy_tails():
     data, fresh = stats.t(3).rvs((2, 2000), random_state=0)
-    fixed, adaptive = (td.KernelDensity("loo", adaptive=a).fit(data).score(fresh) for a in (False, True))
+    fixed, adaptive = (
+        td.KernelDensity("loo", adaptive=a).fit(data).score(fresh) for a in (False, True)
+    )
     assert adaptive > fixed

@@ -29,7 +29,8 @@ def theirs(query, data, bandwidth, weights, scales):
 
 
 @pytest.mark.parametrize(
-    ("kind", "kernel"), [*((kind, "gaussian") for kind in KINDS), ("scalar", "logistic"), ("diagonal", "triweight")]
+    ("kind", "kernel"),
+    [*((kind, "gaussian") for kind in KINDS), ("scalar", "logistic"), ("diagonal", "triweight")],
 )
 def test_gradcheck_and_gradgradcheck(backend, kind, kernel):
     values = [x.requires_grad_() for x in inputs(kind)]
@@ -87,7 +88,9 @@ def test_transforms_through_a_fitted_module():
     torch.testing.assert_close(func.vmap(func.grad(kde))(query), expected)
     with torch.autograd.forward_ad.dual_level():
         dual = kde(torch.autograd.forward_ad.make_dual(query, torch.ones_like(query)))
-        torch.testing.assert_close(torch.autograd.forward_ad.unpack_dual(dual).tangent, expected.sum(1))
+        torch.testing.assert_close(
+            torch.autograd.forward_ad.unpack_dual(dual).tangent, expected.sum(1)
+        )
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -149,7 +152,11 @@ def step(model, *arguments):
 
 @pytest.mark.parametrize(
     ("kind", "kernel", "compiler"),
-    [("diagonal", "gaussian", "inductor"), ("full", "logistic", "aot_eager"), ("scalar", "gaussian", "aot_eager")],
+    [
+        ("diagonal", "gaussian", "inductor"),
+        ("full", "logistic", "aot_eager"),
+        ("scalar", "gaussian", "aot_eager"),
+    ],
 )
 def test_compiles_as_one_graph(kind, kernel, compiler):
     torch.compiler.reset()
@@ -159,7 +166,9 @@ def test_compiles_as_one_graph(kind, kernel, compiler):
     compiled = torch.compile(kde, fullgraph=True, backend=compiler)
     for count in (8, 13):
         arguments = data[:count].clone().requires_grad_(), torch.arange(count)
-        torch.testing.assert_close(step(compiled, *arguments), step(kde, *arguments), atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(
+            step(compiled, *arguments), step(kde, *arguments), atol=1e-4, rtol=1e-4
+        )
 
 
 def test_the_functional_form_compiles_with_dynamic_shapes():
@@ -175,7 +184,9 @@ def test_a_transform_under_the_compiler_is_right_or_raises(name):
     torch.compiler.reset()
     values = inputs()
     try:
-        actual = torch.compile(TRANSFORMS[name](ours, 0), fullgraph=True, backend="aot_eager")(*values)
+        actual = torch.compile(TRANSFORMS[name](ours, 0), fullgraph=True, backend="aot_eager")(
+            *values
+        )
     except RuntimeError:
         return
     torch.testing.assert_close(actual, TRANSFORMS[name](theirs, 0)(*values))
@@ -197,10 +208,14 @@ def _train_on_a_shard(rank, folder):
     torch.manual_seed(rank)
     shard = torch.randn(40 + 9 * rank, 2) * (1 + rank)
     kde = td.KernelDensity(trainable=True).fit(shard)
-    wrapped = nn.parallel.DistributedDataParallel(nn.Sequential(kde) if folder.name == "nested" else kde)
+    wrapped = nn.parallel.DistributedDataParallel(
+        nn.Sequential(kde) if folder.name == "nested" else kde
+    )
     arguments = (shard[:20],) if folder.name == "nested" else (shard[:20], torch.arange(20))
     wrapped(*arguments).mean().backward()
-    torch.save((shard, kde.data_, kde.bandwidth_.detach(), kde.log_stretch.grad), folder / f"{rank}")
+    torch.save(
+        (shard, kde.data_, kde.bandwidth_.detach(), kde.log_stretch.grad), folder / f"{rank}"
+    )
     dist.destroy_process_group()
 
 

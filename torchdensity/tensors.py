@@ -24,6 +24,11 @@ def widest_float(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """``tensor.to(dtype)``, without its microseconds when there is nothing to do."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
 def as_float_tensor(values: Any, name: str, device: torch.device | None = None) -> Tensor:
     """A float32 or float64 tensor, which may share memory with ``values``: never write to it."""
     tensor = values if isinstance(values, Tensor) else _from_array(values, name)
@@ -44,7 +49,7 @@ def _from_array(values: Any, name: str) -> Tensor:
     if values is None:
         raise TypeError(f"{name} must hold numbers, got None")
     if isinstance(values, np.ma.MaskedArray):
-        values = values.astype(np.result_type(values.dtype, np.float32)).filled(np.nan)
+        values = np.ma.filled(values.astype(np.result_type(values.dtype, np.float32)), np.nan)
     try:
         array = np.asarray(values)
     except ValueError as error:
@@ -66,7 +71,7 @@ def as_array(tensor: Tensor) -> np.ndarray[Any, Any]:
 
 
 def all_finite(values: Tensor) -> bool:
-    if values.device.type == "cpu":
+    if values.is_cpu:
         # Waking torch's threads for this would leave them spinning against the pair loops.
         return bool(np.isfinite(values.numpy(force=True)).all())
     return bool(values.isfinite().all())

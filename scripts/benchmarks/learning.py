@@ -24,7 +24,9 @@ def _held_out_likelihood(x):
 def _ascend_with_autograd(x):
     """The same optimiser, start and stopping rule, over chunked plain torch."""
     start = 1.5 * x.std(0) * len(x) ** (-1 / (x.shape[1] + 4))
-    ascent = Ascent(np.zeros(x.shape[1]), np.full(x.shape[1], -np.inf), 20 * torch.finfo(x.dtype).eps)
+    ascent = Ascent(
+        np.zeros(x.shape[1]), np.full(x.shape[1], -np.inf), 20 * torch.finfo(x.dtype).eps
+    )
 
     def objective(position, rows):
         stretch, total = torch.tensor(position).to(x).requires_grad_(), 0.0

@@ -71,8 +71,8 @@ class _Likelihood:
             if self.scales is not None:
                 log_ties = log_ties - data.shape[2] * self.scales[:, rows].log()
             others = sum_of_others(weights.to(factor.dtype))[:, rows] + ties
-            values = mixture.log_sum(held_out, rows[None]).logaddexp(log_ties) - others.log()
-            values = values - mixture.log_volume
+            values = mixture.log_sum(held_out, rows[None]).logaddexp(log_ties)
+            values = values - mixture.log_normaliser_for(others.log())
         shares = torch.ones_like(values) if weights is None else weights[:, rows]
         mean = (values * shares).sum() / shares.sum()
         # On a lattice a narrow kernel sums to more than 1, which would reward narrowness itself.
@@ -91,7 +91,9 @@ def _climb(
     reference = factor_of(start)
     floors = likelihood.steps / (2 * likelihood.kernel.deviation(dim))
     if start.ndim == 2:
-        lower = torch.full_like(reference, -math.inf).diagonal_scatter((floors / reference.diagonal()).log())
+        lower = torch.full_like(reference, -math.inf).diagonal_scatter(
+            (floors / reference.diagonal()).log()
+        )
     else:
         lower = ((floors if start.ndim else floors.min()) / reference).log()
     noise = max(20 * torch.finfo(likelihood.data.dtype).eps, 1e-11)
@@ -106,7 +108,9 @@ def _climb(
         return value.item(), gradient.cpu().double().numpy()
 
     def record(value: float) -> None:
-        factor = stretched(reference, torch.from_numpy(ascent.position).to(reference).reshape(reference.shape))
+        factor = stretched(
+            reference, torch.from_numpy(ascent.position).to(reference).reshape(reference.shape)
+        )
         bandwidths.append(bandwidth_of(likelihood.whole(factor), start.shape))
         objectives.append(value)
         bar.set_postfix(log_likelihood=value, refresh=False)
@@ -120,7 +124,9 @@ def _climb(
             if size < count:
                 rows = torch.from_numpy(random.choice(count, size, replace=False)).to(start.device)
             tolerance = _TOLERANCE if size == sizes[-1] else _WARM_UP_TOLERANCE
-            converged = ascent.climb(functools.partial(evaluate, rows), tolerance, _MAX_EVALUATIONS, record)
+            converged = ascent.climb(
+                functools.partial(evaluate, rows), tolerance, _MAX_EVALUATIONS, record
+            )
     floored = bool((ascent.position <= ascent.lower).any())
     return Learned(torch.stack(bandwidths), objectives, converged, floored)
 

@@ -74,7 +74,9 @@ def check_usable(bandwidth: Tensor, dtype: torch.dtype) -> None:
         raise ValueError("bandwidth: a matrix must be finite, symmetric and positive definite")
     widths = factor.diagonal() if factor.ndim == 2 else factor
     if not widths.reciprocal().to(dtype).log().isfinite().all():
-        raise ValueError(f"bandwidth must be positive and finite in {dtype}, got {bandwidth.tolist()}")
+        raise ValueError(
+            f"bandwidth must be positive and finite in {dtype}, got {bandwidth.tolist()}"
+        )
 
 
 def _given(request: Request) -> Selection:
@@ -90,7 +92,11 @@ def _given(request: Request) -> Selection:
 
 
 def _rule_of_thumb(
-    rule: str, kind: str, data: Tensor, weights: Tensor | None, earlier: tuple[Spread, int] | None = None
+    rule: str,
+    kind: str,
+    data: Tensor,
+    weights: Tensor | None,
+    earlier: tuple[Spread, int] | None = None,
 ) -> Selection:
     before, known = None, 0
     if earlier is not None and (earlier[0].scatter.ndim == 2) == (kind == "full"):
@@ -116,7 +122,9 @@ def _per_axis(request: Request, kind: str) -> Selection:
     if dim > 1 and request.bandwidth == "lscv":
         raise ValueError(f"bandwidth: 'lscv' is for one dimension, but X has {dim}; use 'loo'")
     if dim > 1 and kind != "diagonal":
-        raise ValueError(f"bandwidth: 'sheather-jones' works axis by axis, so it cannot be {kind!r}")
+        raise ValueError(
+            f"bandwidth: 'sheather-jones' works axis by axis, so it cannot be {kind!r}"
+        )
     chosen = _rule_of_thumb("scott", "diagonal", data, request.weights)
     x = as_array(data)
     weights = None if request.weights is None else as_array(request.weights.cpu().double())
@@ -148,7 +156,9 @@ def _cross_validated(request: Request, kind: str) -> Selection:
     axes = ((scatter.diagonal() if kind == "full" else scatter) > 0).nonzero().flatten()
     # The likelihood is unbounded along a constant axis, and across a flat direction.
     singular = kind == "full" and len(chosen.degenerate_axes) > data.shape[1] - len(axes)
-    at: tuple[Any, ...] = () if kind == "scalar" else (axes,) if kind == "diagonal" else (axes[:, None], axes)
+    at: tuple[Any, ...] = (
+        () if kind == "scalar" else (axes,) if kind == "diagonal" else (axes[:, None], axes)
+    )
     start = chosen.bandwidth[at]
     start = start.diagonal().sqrt() if singular else start
 
@@ -158,7 +168,9 @@ def _cross_validated(request: Request, kind: str) -> Selection:
     guarded = guarded._replace(steps=guarded.steps[axes.cpu().numpy()])
     varying = data if len(axes) == data.shape[1] else data[:, axes]
     wide = start * ratio * _WIDE_START ** (2 if start.ndim == 2 else 1)
-    learned = learn_bandwidth(varying, scales, guarded, climbed, wide, request.random_state, request.progress)
+    learned = learn_bandwidth(
+        varying, scales, guarded, climbed, wide, request.random_state, request.progress
+    )
     if not learned.converged:
         message = "the 'loo' bandwidth had not settled at the step limit; see history_"
         warnings.warn(message, ConvergenceWarning, stacklevel=6)

@@ -50,7 +50,9 @@ class PairSums:
         right_share = (positions - left) * self.weights
         lags = int(reach / step) + 1
         size = 1 << int(left[-1] + lags + 1).bit_length()
-        binned = np.bincount(left, self.weights - right_share, size) + np.bincount(left + 1, right_share, size)
+        binned = np.bincount(left, self.weights - right_share, size) + np.bincount(
+            left + 1, right_share, size
+        )
         pairs = np.fft.irfft(np.abs(np.fft.rfft(binned)) ** 2)[:lags]
         pairs[1:] *= 2
         return np.arange(lags) * step, pairs
@@ -62,7 +64,9 @@ class PairSums:
             self._histograms[level] = self._histogram(self.deviation * 4.0**level)
         distances, pairs = self._histograms[level]
         u2 = (distances / width) ** 2
-        return float(pairs @ (np.polyval(_HERMITE[order], u2) * np.exp(-u2 / 2))) / math.sqrt(2 * math.pi)
+        return float(pairs @ (np.polyval(_HERMITE[order], u2) * np.exp(-u2 / 2))) / math.sqrt(
+            2 * math.pi
+        )
 
 
 def _bisect(is_above: Callable[[float], bool], low: float, high: float) -> float:
@@ -108,11 +112,17 @@ def least_squares(x: Array, weights: Array | None, counts: Array, floor: float) 
     widths, ratio = [4 * sums.deviation * own**0.2], 2 ** (1 / 8)
     errors = [error(widths[0])]
     # Past a long rise there is nothing to find; ties alone make the error fall without end.
-    while widths[-1] / ratio > floor and len(widths) - int(np.argmin(errors)) < 24 and len(widths) < 240:
+    while (
+        widths[-1] / ratio > floor
+        and len(widths) - int(np.argmin(errors)) < 24
+        and len(widths) < 240
+    ):
         widths.append(widths[-1] / ratio)
         errors.append(error(widths[-1]))
     dips = [i for i in range(1, len(errors) - 1) if errors[i - 1] > errors[i] <= errors[i + 1]]
     if not dips:
         return max(floor, widths[int(np.argmin(errors))] / ratio)
     best = min(dips, key=errors.__getitem__)
-    return _bisect(lambda h: error(h * 1.001) > error(h / 1.001), widths[best + 1], widths[best - 1])
+    return _bisect(
+        lambda h: error(h * 1.001) > error(h / 1.001), widths[best + 1], widths[best - 1]
+    )

@@ -206,11 +206,11 @@ class Estimator(nn.Module):
         moved = {name: fn(t) for name, t in tensors.items() if t is not None}
         self._moved |= placement.device != self._placement.device
         self.__dict__.update(moved, _placement=placement, _cache={})
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        super()._apply(fn, recurse)
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        state: dict[str, Any] = super().__getstate__()
         tensors = {
             name: _trimmed(t) for name in self._tensors if (t := state.get(name)) is not None
         }
@@ -229,7 +229,7 @@ class Estimator(nn.Module):
         self._commit(device, **parameters, **state)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         if not self.__sklearn_is_fitted__():
             return
         state = self._saved_state()

@@ -5,8 +5,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from torchdensity.bandwidth.parametrisation import bandwidth_of, stretched
-from torchdensity.bandwidth.selection import Request, check_usable, factor_of, select_adaptive, select_bandwidth
+from torchdensity.bandwidth.parametrisation import bandwidth_of, factor_of, stretched
+from torchdensity.bandwidth.selection import (
+    Request,
+    check_usable,
+    select_adaptive,
+    select_bandwidth,
+)
 from torchdensity.estimators.base import fitting
 from torchdensity.estimators.density import (
     DensityEstimator,
@@ -106,7 +111,7 @@ class KernelDensity(DensityEstimator):
         copies = [
             c if c is None else c.clone(memory_format=torch.contiguous_format) for c in columns
         ]
-        self._fit(*copies, facts)
+        self._fit(copies[0], copies[1], copies[2], facts)
         return self
 
     @fitting
@@ -125,7 +130,9 @@ class KernelDensity(DensityEstimator):
         old_scales = None if self.adaptive else self.scales_
         scales = appender.extend_optional("scales", old_scales, new_scales, *counts)
         if self.reference_factor is not None and self.adaptive:
-            raise ValueError("partial_fit cannot update adaptive scales under a trainable bandwidth; use fit")
+            raise ValueError(
+                "partial_fit cannot update adaptive scales under a trainable bandwidth; use fit"
+            )
         if self.reference_factor is None:
             self._fit(data, weights, scales, facts, earlier=self._cache.get("spread"))
         else:
@@ -138,7 +145,14 @@ class KernelDensity(DensityEstimator):
         kernel = find_kernel(self.kernel)
         kernel.log_mass(data.shape[1])  # Refuses a profile that cannot be normalised.
         request = Request(
-            self.bandwidth, self.bandwidth_type, kernel, data, weights, scales, self.random_state, self.progress
+            self.bandwidth,
+            self.bandwidth_type,
+            kernel,
+            data,
+            weights,
+            scales,
+            self.random_state,
+            self.progress,
         )
         if not self.adaptive:
             chosen = select_bandwidth(request, earlier)

@@ -164,7 +164,9 @@ class Batch:
         """For (..., M, ...) with ``axes`` axes after M."""
         tail, size = values.shape[values.ndim - axes :], math.prod(self.shape)
         lead = (1, size * self.rows) if self.shared else (size, self.rows)
-        return values.expand(*self.shape, self.rows, *tail).reshape(*lead, *tail)
+        if self.shape:
+            values = values.expand(*self.shape, self.rows, *tail)
+        return values.reshape(*lead, *tail)
 
     def unfold(self, result: Tensor) -> Tensor:
         return result.reshape(*self.shape, self.rows, *result.shape[2:])

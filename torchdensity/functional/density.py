@@ -59,10 +59,17 @@ class Mixture:
             log_volume = (
                 factor.log() * dim if factor.shape[1] == 1 else factor.log().sum(1, keepdim=True)
             )
-        self.log_volume = log_volume + log_kernel_mass(kernel, operator.index(dim))
-        self.log_total: Tensor | float = math.log(count)
-        if weights is not None:
-            self.log_total = weights.to(factor.dtype).sum(1, keepdim=True).log()
+        self._log_volume, self._log_mass = log_volume, log_kernel_mass(kernel, operator.index(dim))
+        total = (
+            math.log(count)
+            if weights is None
+            else weights.to(factor.dtype).sum(1, keepdim=True).log()
+        )
+        self._log_normaliser = self.log_normaliser_for(total)
+
+    def log_normaliser_for(self, log_total: Tensor | float) -> Tensor:
+        """What turns a log sum into a log density, if the weights' log total were this."""
+        return self._log_volume + (self._log_mass + log_total)
 
     def operands(self, query: Tensor, exclude: Tensor | None = None) -> Operands:
         ids = None
@@ -76,13 +83,13 @@ class Mixture:
 
     def log_normaliser(self, exclude: Tensor | None = None) -> Tensor:
         if exclude is None:
-            return self.log_volume + self.log_total
+            return self._log_normaliser
         if self.data.shape[1] < 2:
             raise ValueError("exclude: leaving one row out needs at least two rows of data")
         if self.weights is None:
-            return self.log_volume + math.log(self.data.shape[1] - 1)
+            return self.log_normaliser_for(math.log(self.data.shape[1] - 1))
         others = sum_of_others(self.weights.to(self.factor.dtype))
-        return self.log_volume + others.gather(1, exclude).log()
+        return self.log_normaliser_for(others.gather(1, exclude).log())
 
     def log_prob(self, query: Tensor, exclude: Tensor | None = None) -> Tensor:
         """Log densities (B, M) at (B, M, D), each without the row that ``exclude`` (B, M) names."""

@@ -69,11 +69,19 @@ def mutual_information(
     """
     x, y = point_sets(x, x, ("x", "x"))[0], point_sets(y, y, ("y", "y"))[0]
     if x.shape[:-1] != y.shape[:-1]:
-        raise ValueError(f"x and y must pair up row by row, got shapes {tuple(x.shape)} and {tuple(y.shape)}")
+        raise ValueError(
+            f"x and y must pair up row by row, got shapes {tuple(x.shape)} and {tuple(y.shape)}"
+        )
     joint = torch.cat([x, y], -1)
     width, kind = _bandwidth(joint, bandwidth, bandwidth_type)
     total = _mean_held_out(joint, width, kind)
     for axes in (slice(x.shape[-1]), slice(x.shape[-1], None)):
-        own = width if kind == "scalar" else width[..., axes, axes] if kind == "full" else width[..., axes]
+        own = (
+            width
+            if kind == "scalar"
+            else width[..., axes, axes]
+            if kind == "full"
+            else width[..., axes]
+        )
         total = total - _mean_held_out(joint[..., axes], own, kind)
     return total

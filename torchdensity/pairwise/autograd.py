@@ -38,11 +38,14 @@ def log_kernel_sum(
     if torch.compiler.is_compiling():
         value: Tensor = torch.ops.torchdensity.log_sum(*operands, kernel, rtol, checked, wanted)[0]
         return value
-    options = Options(kernel, rtol, checked, tuple(wanted), forced_backend(), cache)
-    if any(wanted) or torch._C._are_functorch_transforms_active():
+    options = Options(kernel, rtol, checked, tuple(wanted), forced_backend(), cache, {})
+    if torch._C._are_functorch_transforms_active():
         value = _LogSum.apply(options, *operands)[0]
-        return value
-    return _run_forward(operands, options).log_sum
+    elif any(wanted):
+        value = _EagerLogSum.apply(options, *operands)[0]
+    else:
+        value = _run_forward(operands, options).log_sum
+    return value
 
 
 def _without_autocast(like: Tensor) -> contextlib.AbstractContextManager[Any]:
@@ -81,7 +84,7 @@ def _fold_into_batch(
         stacked = tensor.expand(size, *tensor.shape) if axis is None else tensor.movedim(axis, 0)
         return stacked.flatten(0, 1)
 
-    results = apply(dataclasses.replace(options, cache=None), *map(fold, tensors, axes))
+    results = apply(dataclasses.replace(options, cache=None, memo=None), *map(fold, tensors, axes))
     return tuple(result.unflatten(0, (size, -1)) for result in results), (0,) * len(results)
 
 
@@ -102,7 +105,9 @@ class _LogSum(torch.autograd.Function):
         wanted = ctx.needs_input_grad[1:]
         if upstream is None:
             return (None,) * (1 + _OPERANDS)
-        options = dataclasses.replace(ctx.options, wanted=wanted[:DIFFERENTIABLE])
+        options = ctx.options
+        if options.wanted != wanted[:DIFFERENTIABLE]:
+            options = dataclasses.replace(options, wanted=wanted[:DIFFERENTIABLE])
         opaque = torch.is_grad_enabled() or torch._C._are_functorch_transforms_active()
         run = _Gradients.apply if opaque else _run_backward
         return None, *_spread_out(run(options, upstream, *ctx.saved_tensors), wanted)
@@ -110,7 +115,7 @@ class _LogSum(torch.autograd.Function):
     @staticmethod
     def vmap(info: Any, in_dims: Any, options: Options, *tensors: Any) -> Any:
         size, axes, operands = info.batch_size, Operands(*in_dims[1:]), Operands(*tensors)
-        if axes._replace(query=None, query_ids=None) != (None,) * _OPERANDS:  # type: ignore[arg-type]
+        if any(axis is not None for name, axis in axes._asdict().items() if "query" not in name):
             return _fold_into_batch(_LogSum.apply, size, axes, options, tensors)
 
         def join_queries(tensor: Tensor | None, axis: Any) -> Any:
@@ -125,8 +130,20 @@ class _LogSum(torch.autograd.Function):
             query=join_queries(operands.query, axes.query),
             query_ids=join_queries(operands.query_ids, axes.query_ids),
         )
-        results = _LogSum.apply(options, *joined)
+        results = _LogSum.apply(dataclasses.replace(options, memo=None), *joined)
         return tuple(r.unflatten(1, (size, r.shape[1] // size)) for r in results), (1, 1, 1)
+
+
+class _EagerLogSum(torch.autograd.Function):
+    """The same rule in the older style, which torch.func cannot use but which is quicker to call."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
+        output = _LogSum.forward(*inputs)
+        _LogSum.setup_context(ctx, inputs, output)
+        return output
+
+    backward = staticmethod(_LogSum.backward)
 
 
 class _Gradients(torch.autograd.Function):

@@ -102,16 +102,24 @@ def _compiled_backend(device: torch.device, built_in: bool, forced: str | None) 
     return native
 
 
-def choose_backend(like: Tensor, variant: object, work: float, built_in: bool = True) -> str:
+def choose_backend(
+    like: Tensor, variant: object, work: float, built_in: bool = True, training: bool = False
+) -> str:
     """Pick the back end for a loop ``variant``; ``work`` counts pairs times their cost in axes."""
     forced = _forced.get()
     compiled = None if forced == "torch" else _compiled_backend(like.device, built_in, forced)
     if compiled is None:
         return "torch"
     if forced is None:
+        # A step of training is sure to be repeated.
+        overhead = (
+            _WORK_WORTH_COMPILING / 2
+            if training and work > _CALL_OVERHEAD_WORK / 4
+            else _CALL_OVERHEAD_WORK
+        )
         # Small calls add up: a loop of them earns the compiler as one large call does.
         key = (compiled, like.dtype, variant)
-        _work_so_far[key] += int(work + _CALL_OVERHEAD_WORK)
+        _work_so_far[key] += int(work + overhead)
         seen = work if torch.are_deterministic_algorithms_enabled() else _work_so_far[key]
         if seen < _WORK_WORTH_COMPILING or not _importable(compiled):
             return "torch"
@@ -127,7 +135,9 @@ def run_kernel_sum(problem: Problem) -> Tensor:
     batch, queries, points, dim = problem.shape
     work = batch * queries * points * (8 + dim / 4)
     variant = (problem.kernel.name, problem.moments > 0)
-    backend = choose_backend(problem.scale, variant, work, problem.kernel.built_in)
+    backend = choose_backend(
+        problem.scale, variant, work, problem.kernel.built_in, problem.moments > 0
+    )
     report(backend, "pairs", batch * queries, points)
     sums: Tensor = backend_module(backend, "sum").kernel_sum(problem)
     return sums

@@ -21,7 +21,14 @@ from torchdensity.pairwise.problem import (
     safe_range,
 )
 from torchdensity.pairwise.whitening import Whitener
-from torchdensity.tensors import all_finite, check_points, check_scales, check_weights, widest_float
+from torchdensity.tensors import (
+    all_finite,
+    cast,
+    check_points,
+    check_scales,
+    check_weights,
+    widest_float,
+)
 
 # Below this tolerance float32's own rounding is too coarse, and the sum runs in float64.
 _TIGHTEST_FLOAT32 = 3e-5
@@ -50,6 +57,9 @@ class Options:
     wanted: tuple[bool, ...] = (False,) * DIFFERENTIABLE  # gradients, by operand
     backend: str | None = None
     cache: dict[Any, Any] | None = field(default=None, repr=False)  # for all but the queries
+    memo: dict[str, Any] | None = field(
+        default=None, repr=False
+    )  # from a forward pass to its backward
 
 
 class Frame:
@@ -67,7 +77,7 @@ class Frame:
         self.tolerance = options.rtol or TOLERANCE[data.dtype]
         self.whitener = None
         batch, _, dim = data.shape
-        data = data.to(dtype)
+        data = cast(data, dtype)
         if metric.ndim == 3:
             if not all_finite(metric):
                 raise ValueError(
@@ -96,8 +106,8 @@ class Frame:
 
     def cloud(self, coords: Tensor, ids: Tensor | None) -> Cloud:
         if self.whitener is None:
-            return Cloud(coords.to(self.dtype), ids=ids)
-        return Cloud(*self.whitener(coords.to(self.dtype)), ids=ids)
+            return Cloud(cast(coords, self.dtype), ids=ids)
+        return Cloud(*self.whitener(cast(coords, self.dtype)), ids=ids)
 
     def sums(self, queries: Cloud, points: Cloud, moments: Moments) -> Tensor:
         return run_kernel_sum(
@@ -122,7 +132,7 @@ def finite_queries(operands: Operands) -> tuple[Tensor, Tensor | None]:
     """Queries with a data point in place of each non-finite row, and a mask of those rows."""
     query = operands.query
     # On an accelerator, asking whether there are any would stall the host.
-    if query.device.type == "cpu" and all_finite(query):
+    if query.is_cpu and all_finite(query):
         return query, None
     bad = ~query.isfinite().all(2)
     return torch.where(bad[..., None], operands.data[:, :1], query), bad
@@ -143,6 +153,10 @@ def forward_widths(operands: Operands, wanted: tuple[bool, ...]) -> tuple[int, i
     return dim if wanted[0] or (wanted[2] and matrix) else 0, by_bandwidth
 
 
+def needs_swapped_pass(operands: Operands, wanted: tuple[bool, ...]) -> bool:
+    return wanted[1] or wanted[3] or wanted[4] or (wanted[2] and operands.metric.ndim == 3)
+
+
 def log_sum_dtype(operands: Operands) -> torch.dtype:
     """The log sum takes the weights' and scales' type if it is wider: their units may be large."""
     dtypes = [x.dtype for x in (operands.query, operands.weights, operands.scales) if x is not None]
@@ -161,24 +175,27 @@ def log_sum(operands: Operands, options: Options) -> Forward:
     if bandwidth_width > 1:
         moments = Moments.SECOND
     query, bad = finite_queries(operands)
-    sums = frame.sums(frame.cloud(query, operands.query_ids), frame.points, moments)
+    queries = frame.cloud(query, operands.query_ids)
+    sums = frame.sums(queries, frame.points, moments)
+    if options.memo is not None and needs_swapped_pass(operands, options.wanted):
+        options.memo["prepared"] = frame, queries
     if options.cache is not None:
         frame.points.expected_queries += count
     total = sums[..., TOTAL]
     value = total.log().add_(sums[..., LOG_UNIT])
     if frame.log_unit is not None:
         value = value + frame.log_unit
-    by_query, by_bandwidth = nothing, torch.empty_like(nothing)
+    by_query = by_bandwidth = nothing
     if moments:
         share = total.reciprocal().nan_to_num_(posinf=0.0)[..., None]
         if bad is not None:
             share.masked_fill_(bad[..., None], math.nan)
         if query_width:
-            by_query = (sums[..., FIRST : FIRST + dim] * share).to(query.dtype)
+            by_query = cast(sums[..., FIRST : FIRST + dim] * share, query.dtype)
         if bandwidth_width:
             start = RADIAL if bandwidth_width == 1 else FIRST + dim
-            by_bandwidth = (sums[..., start : start + bandwidth_width] * share).to(query.dtype)
+            by_bandwidth = cast(sums[..., start : start + bandwidth_width] * share, query.dtype)
     if bad is not None:
         unknown = operands.query.isnan().any(2)
         value = value.masked_fill_(bad, -math.inf).masked_fill_(unknown, math.nan)
-    return Forward(value.to(log_sum_dtype(operands)), by_query, by_bandwidth)
+    return Forward(cast(value, log_sum_dtype(operands)), by_query, by_bandwidth)

@@ -27,7 +27,9 @@ class Cloud:
     stretch: Tensor | None = None  # multiplies the squared distance of the point's pairs
     ids: Tensor | None = None  # pairs with equal ids are left out
     expected_queries: int = 0  # seen so far by a cloud that is kept; sorting pays off over them
-    layouts: dict[str, Any] = field(default_factory=dict)  # back ends' sorted copies, for reuse
+    # Back ends keep their sorted copies here: of the coordinates alone, and of everything.
+    geometry: dict[str, Any] = field(default_factory=dict)
+    layouts: dict[str, Any] = field(default_factory=dict)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Cloud":
         parts = (self.residual, self.log_weight, self.sign, self.stretch, self.ids)

@@ -1,65 +1,89 @@
 """Sharing GIL-free loops between threads, safely under fork, concurrent callers and Ctrl-C."""
 
+import ctypes
 import itertools
 import os
-import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import torch
 
 _Result = TypeVar("_Result")
 
 _CHUNK_SECONDS = 0.02
-_WORTH_A_THREAD_SECONDS = 1.5e-4
+_WORTH_A_THREAD_SECONDS = 5e-4
 _CHUNKS_PER_THREAD = 8
+_SHORTEST_CHUNK_SECONDS = 1e-3
+_BRIEF_JOB_SECONDS = 0.3
 
 
-def _start_pool() -> None:
-    global _pool
+def _torch_team() -> Any:
+    """The entry point of torch's own OpenMP threads, where it has them.
+
+    After each torch operation they spin for milliseconds. Threads of ours would have to fight them
+    for the cores, which makes a brief job slower than on one thread.
+    """
+    start = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    if start is not None:
+        start.argtypes = (_TeamTask, ctypes.py_object, ctypes.c_uint, ctypes.c_uint)
+        start.restype = None
+    return start
+
+
+def _new_pool() -> ThreadPoolExecutor:
     # Threads start on demand, so the cap costs nothing.
-    _pool = ThreadPoolExecutor(max_workers=1024, thread_name_prefix="torchdensity")
+    return ThreadPoolExecutor(max_workers=1024, thread_name_prefix="torchdensity")
 
 
-_pool: ThreadPoolExecutor
-_start_pool()
+def _after_fork() -> None:
+    global _pool, _team
+    _pool, _team = _new_pool(), None
+
+
+_TeamTask = ctypes.CFUNCTYPE(None, ctypes.py_object)
+_call_in_team = _TeamTask(lambda task: task())
+_pool, _team = _new_pool(), _torch_team() if os.name == "posix" else None
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_start_pool)
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def run_in_chunks(work: Callable[[int, int], object], count: int, seconds: float) -> None:
     """Call ``work(start, stop)`` over ``range(count)``, which takes one core about ``seconds``."""
-    threads = min(torch.get_num_threads(), count, int(seconds / _WORTH_A_THREAD_SECONDS))
-    if threads <= 1 and seconds < _CHUNK_SECONDS:
+    if seconds < 2 * _WORTH_A_THREAD_SECONDS or count <= 1:
         work(0, count)
         return
-    balanced = min(threads * _CHUNKS_PER_THREAD, seconds / _WORTH_A_THREAD_SECONDS)
-    size = max(1, int(count / max(balanced, seconds / _CHUNK_SECONDS)))
+    threads = min(torch.get_num_threads(), count, int(seconds / _WORTH_A_THREAD_SECONDS))
+    each = max(1, min(_CHUNKS_PER_THREAD, int(seconds / threads / _SHORTEST_CHUNK_SECONDS)))
+    size = -(-count // max(threads * each, int(seconds / _CHUNK_SECONDS)))
     starts = itertools.count(0, size)
-    abandoned = threading.Event()
+    failures: list[BaseException] = []
 
     def drain() -> None:
-        while not abandoned.is_set() and (start := next(starts)) < count:
-            work(start, min(start + size, count))
+        try:
+            while not failures and (start := next(starts)) < count:
+                work(start, min(start + size, count))
+        except BaseException as error:
+            failures.append(error)
 
-    helpers: list[Future[None]] = []
-    try:
-        helpers.extend(_pool.submit(drain) for _ in range(threads - 1))
+    if threads > 1 and _team is not None and seconds < _BRIEF_JOB_SECONDS:
+        _team(_call_in_team, drain, threads, 0)
+    else:
+        helpers = [_pool.submit(drain) for _ in range(threads - 1)]
         drain()
         for helper in helpers:
-            if not helper.cancel():
+            if not failures and not helper.cancel():
                 helper.result()
-    finally:
-        abandoned.set()
+    if failures:
+        raise failures[0]
 
 
-def run_each(jobs: Sequence[Callable[[], _Result]], seconds: float | None = None) -> list[_Result]:
-    """Results of independent jobs, which together take ``seconds``, or long if that is None."""
+def run_each(jobs: Sequence[Callable[[], _Result]], seconds: float) -> list[_Result]:
+    """Results of independent jobs, which together take about ``seconds``."""
     results: dict[int, _Result] = {}
 
     def run(first: int, last: int) -> None:
         results.update({index: jobs[index]() for index in range(first, last)})
 
-    run_in_chunks(run, len(jobs), len(jobs) * _CHUNK_SECONDS if seconds is None else seconds)
+    run_in_chunks(run, len(jobs), seconds)
     return [results[index] for index in range(len(jobs))]

@@ -49,7 +49,7 @@ class Tiled(NamedTuple):
 
 def compact_order(coords: Tensor, scale: Tensor, tile: int) -> Tensor:
     """A permutation (B, N) whose aligned runs of ``tile`` points are compact, by repeated halving."""
-    batch, count, dim = coords.shape
+    batch, count, _ = coords.shape
     size = tile << math.ceil(math.log2(max(count / tile, 1)))
     # Padding sorts to the end at every level, so the real points stay a prefix.
     order = torch.arange(size, device=coords.device).expand(batch, size)

@@ -20,8 +20,8 @@ from torchdensity.pairwise.backends.numba_lanes import (
     minimum,
     pointer,
     prefetch,
-    sqrt,
     spread,
+    sqrt,
     store,
     xp,
 )

@@ -125,9 +125,8 @@ def _sqrt(x: Traced) -> Traced:
 def _exp_coefficients(degree: int) -> list[float]:
     """A near-minimax polynomial for exp on +-log(2)/2 that is exactly 1 at 0; highest power first."""
     half = math.log(2) / 2
-    fit = np.polynomial.Chebyshev.interpolate(
-        lambda x: sum(x**n / math.factorial(n + 1) for n in range(20)), degree - 1, [-half, half]
-    )
+    taylor = np.polynomial.Polynomial([1 / math.factorial(n + 1) for n in range(20)])
+    fit = np.polynomial.Chebyshev.interpolate(taylor, degree - 1, [-half, half])
     return [*map(float, fit.convert(kind=np.polynomial.Polynomial).coef[::-1]), 1.0]
 
 

@@ -1,7 +1,5 @@
 """Launching the Numba kernel sum."""
 
-import functools
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -12,6 +10,7 @@ from torchdensity.pairwise.backends.numba_distances import (
     scratch_size,
 )
 from torchdensity.pairwise.backends.numba_lanes import LANE_BYTES
+from torchdensity.pairwise.backends.numba_layout import Layout, lay_out_both
 from torchdensity.pairwise.backends.numba_sum_loop import (
     Settings,
     Values,
@@ -22,69 +21,43 @@ from torchdensity.pairwise.backends.numba_sum_stages import EXCHANGE_ROWS, momen
 from torchdensity.pairwise.backends.numba_tree import (
     LEAF,
     MAX_DEPTH,
-    Array,
-    Tree,
-    build_tree,
-    widen,
 )
 from torchdensity.pairwise.problem import Cloud, Moments, Problem, Trust, column_count, empty_unit
-from torchdensity.pairwise.threads import run_each, run_in_chunks
+from torchdensity.pairwise.threads import run_in_chunks
 from torchdensity.tensors import as_array
 
-# Sorting a point costs about as much as pairing it with this many others.
-_SORT_COST_IN_PAIRS = 600
 _SPARSE_DIMENSIONS = 12
 
 
-def _lay_out(cloud: Cloud, scale: Array, sort: bool, as_points: bool) -> tuple[Tree, Values]:
-    known = cloud.layouts.get("numba")
-    if known is not None and (known[0] or not sort):
-        return known[1], known[2]
-    x = as_array(cloud.coords)
-    tree = build_tree(x, scale, sort)
-    batch, count, dim = x.shape
-
-    def in_order(values: Tensor) -> Array:
-        array = as_array(values)
-        if batch == 1:
-            return array[0].take(tree.order, 0)
-        return array[np.arange(batch)[:, None], tree.order]
-
-    ones = np.ones(tree.order.shape, x.dtype)
-    residual = np.empty((0, 0, 0, 0), x.dtype)
-    if cloud.residual is not None:
-        residual = in_order(cloud.residual).reshape(batch, -1, LEAF, dim).swapaxes(2, 3).copy()
-        widen(tree, scale)
-    id_type = np.int32 if x.itemsize == 4 else np.int64
+def _values(cloud: Cloud, layout: Layout, as_points: bool) -> Values:
+    if as_points and (known := cloud.layouts.get("numba")) and known[0] is layout:
+        return known[1]
+    tree = layout.tree
+    ones = np.empty(tree.order.shape, tree.radius.dtype)
+    ones.fill(1)
     values = Values(
-        residual,
-        np.empty((0, 0), id_type) if cloud.ids is None else in_order(cloud.ids).astype(id_type),
-        ones if cloud.stretch is None else in_order(cloud.stretch),
-        np.zeros_like(ones) if cloud.log_weight is None else in_order(cloud.log_weight),
-        ones if cloud.sign is None else in_order(cloud.sign),
-        np.empty_like(tree.radius),
-        np.empty_like(tree.radius),
+        layout.residual,
+        layout.ids(cloud.ids),
+        ones if cloud.stretch is None else layout.in_order(cloud.stretch),
+        np.zeros(ones.shape, ones.dtype)
+        if cloud.log_weight is None
+        else layout.in_order(cloud.log_weight),
+        ones if cloud.sign is None else layout.in_order(cloud.sign),
+        *np.empty((2, *tree.radius.shape), ones.dtype),
     )
     if as_points:
-        bound_weights(tree, values, count)
-        cloud.layouts["numba"] = (sort, tree, values)
-    return tree, values
+        bound_weights(tree, values, cloud.coords.shape[1])
+        cloud.layouts["numba"] = (layout, values)
+    return values
 
 
 def kernel_sum(problem: Problem) -> Tensor:
     batch, queries, points, dim = problem.shape
     kernel, scale, dtype = problem.kernel, as_array(problem.scale), problem.dtype
     width = LANE_BYTES // scale.itemsize
-    sort_points = max(queries, problem.points.expected_queries) > _SORT_COST_IN_PAIRS < points
-    (query_tree, query_values), (tree, values) = run_each(
-        [
-            functools.partial(
-                _lay_out, problem.queries, scale, sort_points and queries > LEAF, False
-            ),
-            functools.partial(_lay_out, problem.points, scale, sort_points, True),
-        ],
-        seconds=min(queries, points) * batch * (60 * sort_points + 2 * dim) * 1e-9,
-    )
+    query_layout, layout = lay_out_both(problem.queries, problem.points, scale)
+    query_tree, query_values = query_layout.tree, _values(problem.queries, query_layout, False)
+    tree, values = layout.tree, _values(problem.points, layout, True)
     trust = problem.trust(PRODUCT_ROUNDINGS * torch.finfo(dtype).eps / 2)
     moments = 0
     if problem.moments >= Moments.FIRST:

@@ -172,7 +172,9 @@ def sum_blocks(
                 exclude_pairs(block, own_ids, pointer(values.ids, slot), count)
 
             while True:
-                allowance = (mass * (settings.prunable_share * _MOMENT_SLACK) - skipped) * (_BUDGET_SHARE / LEAF)
+                allowance = (mass * (settings.prunable_share * _MOMENT_SLACK) - skipped) * (
+                    _BUDGET_SHARE / LEAF
+                )
                 store(exchange, stages.NEGLIGIBLE * width, maximum(allowance, 0.0))
                 sign = pointer(values.sign, slot)
                 kept = call(

@@ -46,7 +46,7 @@ class Tree(NamedTuple):
 def aligned(shape: tuple[int, ...], dtype: Any) -> Array:
     """An empty array that starts on a cache line, so that vector loads never straddle two."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    if size < 1 << 16:
+    if size < 1 << 18:
         return np.empty(shape, dtype)
     raw = np.empty(size + 64, np.uint8)
     start = -raw.ctypes.data % 64
@@ -255,13 +255,16 @@ def build_tree(x: Array, scale: Array, sort: bool) -> Tree:
         run_in_chunks(lambda a, b: grow(a * nodes, b * nodes), batch, seconds)
         return tree
     # The top levels are split one by one; the subtrees under them are independent jobs.
-    sizes, top, level = tree.leaves[0], [], [0]
+    sizes, level = tree.leaves[0], [0]
+    top: list[int] = []
     subtree = max(1, int(leaves * min(1 / 8, 0.02 / seconds)))
     while wide := [node for node in level if sizes[node] > subtree]:
-        run_each([functools.partial(split, node, node + 1) for node in wide])
+        run_each([functools.partial(split, node, node + 1) for node in wide], seconds / 8)
         children = [child for node in wide for child in (node + 1, node + 2 * int(sizes[node + 1]))]
         top, level = top + wide, [node for node in level if sizes[node] <= subtree] + children
-    run_each([functools.partial(grow, node, node + 2 * int(sizes[node]) - 1) for node in level])
+    run_each(
+        [functools.partial(grow, node, node + 2 * int(sizes[node]) - 1) for node in level], seconds
+    )
     for node in reversed(top):
         _bound_nodes(x, scale, tree, node, node + 1)
     return tree

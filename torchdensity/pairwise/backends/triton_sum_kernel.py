@@ -14,11 +14,11 @@ from torchdensity.pairwise.backends.triton_distances import (
     displacement,
     per_point,
     per_query,
+    point_axes,
     query_run,
     shifted,
     split_product,
     split_tf32,
-    point_axes,
 )
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -142,7 +142,7 @@ def _centred_group(
     """A group narrow enough that coordinates scaled about its centre keep all the digits needed."""
     own_axes = ()
     for d in tl.static_range(SPEC.dim):
-        own_axes += (centred_axis(pair, centre, d, SPEC),)
+        own_axes += (centred_axis(pair, centre, d, SPEC),)  # type: ignore[assignment]
     for step in range(0, SPEC.group, SPEC.columns):
         r2 = tl.zeros((SPEC.columns, SPEC.rows), sums[0].dtype)
         for d in tl.static_range(SPEC.dim):

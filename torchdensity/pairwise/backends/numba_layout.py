@@ -1,0 +1,60 @@
+"""A cloud of points as the Numba loops read it."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from torchdensity.pairwise.backends.numba_tree import LEAF, Array, Tree, build_tree, widen
+from torchdensity.pairwise.problem import Cloud
+from torchdensity.pairwise.threads import run_each
+from torchdensity.tensors import as_array
+
+# Sorting a point costs about as much as pairing it with this many others.
+_SORT_COST_IN_PAIRS = 600
+
+
+class Layout(NamedTuple):
+    tree: Tree
+    residual: Array  # tiled like the coordinates, or empty
+    is_sorted: bool
+
+    def in_order(self, values: Tensor) -> Array:
+        array, order = as_array(values), self.tree.order
+        if len(order) == 1:
+            return array[0].take(order, 0)
+        return array[np.arange(len(order))[:, None], order]
+
+    def ids(self, ids: Tensor | None) -> Array:
+        """As wide as the coordinates, so that they fill the same lanes."""
+        kind = np.int32 if self.residual.itemsize == 4 else np.int64
+        return np.empty((0, 0), kind) if ids is None else self.in_order(ids).astype(kind)
+
+
+def _lay_out(cloud: Cloud, scale: Array, sort: bool) -> Layout:
+    known: Layout | None = cloud.geometry.get("numba")
+    if known is not None and (known.is_sorted or not sort):
+        return known
+    x = as_array(cloud.coords)
+    layout = Layout(build_tree(x, scale, sort), np.empty((0, 0, 0, 0), x.dtype), sort)
+    if cloud.residual is not None:
+        residual = layout.in_order(cloud.residual).reshape(len(x), -1, LEAF, x.shape[2])
+        layout = layout._replace(residual=residual.swapaxes(2, 3).copy())
+        widen(layout.tree, scale)
+    cloud.geometry["numba"] = layout
+    return layout
+
+
+def lay_out_both(queries: Cloud, points: Cloud, scale: Array) -> list[Layout]:
+    """Sorted if the pairs are many enough for pruning to repay it."""
+    (batch, count, dim), others = queries.coords.shape, points.coords.shape[1]
+    sort = max(count, points.expected_queries) > _SORT_COST_IN_PAIRS < others
+    jobs = [
+        functools.partial(_lay_out, queries, scale, sort and count > LEAF),
+        functools.partial(_lay_out, points, scale, sort),
+    ]
+    # Large trees share their own work out among the threads.
+    seconds = min(count, others) * batch * (100 * sort + 3 * dim) * 1e-9
+    fresh = not queries.geometry and not points.geometry
+    return run_each(jobs, seconds if fresh and (count + others) * (dim + 30) < 2e6 else 0)
