@@ -1,20 +1,49 @@
 """Exact, differentiable, fast nonparametric density estimation for PyTorch."""
 
-from torchdensity import functional
-from torchdensity.bandwidth.rules import DegenerateDataWarning
-from torchdensity.estimators.base import NotFittedError
-from torchdensity.estimators.kernel_density import KernelDensity
-from torchdensity.pairwise.dispatch import record_passes, use_backend
-from torchdensity.progress import ConvergenceWarning
+import importlib
+from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "ConvergenceWarning",
-    "DegenerateDataWarning",
-    "KernelDensity",
-    "NotFittedError",
-    "functional",
-    "record_passes",
-    "use_backend",
-]
+if TYPE_CHECKING:
+    from torchdensity import functional as functional
+    from torchdensity.bandwidth.rules import DegenerateDataWarning as DegenerateDataWarning
+    from torchdensity.estimators.base import NotFittedError as NotFittedError
+    from torchdensity.estimators.kernel_classifier import KernelDensityClassifier as KernelDensityClassifier
+    from torchdensity.estimators.kernel_density import KernelDensity as KernelDensity
+    from torchdensity.estimators.mean_shift import MeanShift as MeanShift
+    from torchdensity.estimators.neighbors_classifier import KNeighborsClassifier as KNeighborsClassifier
+    from torchdensity.estimators.neighbors_density import KNeighborsDensity as KNeighborsDensity
+    from torchdensity.pairwise.dispatch import record_passes as record_passes
+    from torchdensity.pairwise.dispatch import use_backend as use_backend
+    from torchdensity.progress import ConvergenceWarning as ConvergenceWarning
+
+# Names load on first use, so that the command line can answer --help without importing torch.
+_SUBMODULES = ("functional",)
+_HOMES = {
+    "ConvergenceWarning": "progress",
+    "DegenerateDataWarning": "bandwidth.rules",
+    "KNeighborsClassifier": "estimators.neighbors_classifier",
+    "KNeighborsDensity": "estimators.neighbors_density",
+    "KernelDensity": "estimators.kernel_density",
+    "KernelDensityClassifier": "estimators.kernel_classifier",
+    "MeanShift": "estimators.mean_shift",
+    "NotFittedError": "estimators.base",
+    "record_passes": "pairwise.dispatch",
+    "use_backend": "pairwise.dispatch",
+}
+__all__ = ["functional"]
+__all__ += list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *_SUBMODULES})
