@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import torchdensity as td
-from torchdensity.pairwise.backends import torch_sum
+from torchdensity.pairwise.backends import torch_nearest, torch_sum
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DATA = Path(os.environ.get("TORCHDENSITY_DATA", Path(__file__).parents[2] / "shared" / "data"))
@@ -64,14 +64,15 @@ def dtype(request):
 def eager_pruning(backend, monkeypatch):
     """Sort and prune at sizes that a test can check by brute force."""
     shape = torch_sum._PRUNING._replace(queries=32, points=32, min_queries=1, min_pairs=1)
-    monkeypatch.setattr(torch_sum, "_PRUNING", shape)
+    for module in (torch_sum, torch_nearest):
+        monkeypatch.setattr(module, "_PRUNING", shape)
     monkeypatch.setattr("torchdensity.pairwise.backends.torch_distances._CPU_TILE", 2**12)
     if backend == "numba":
         monkeypatch.setattr("torchdensity.pairwise.backends.numba_layout._SORT_COST_IN_PAIRS", 1)
     if backend == "triton":
-        module = "torchdensity.pairwise.backends.triton_sum"
-        monkeypatch.setattr(f"{module}._PRUNING_FROM", {"min_queries": 1, "min_pairs": 1})
-        monkeypatch.setattr(f"{module}._GROUP", 128)
+        module = "torchdensity.pairwise.backends.triton_layout"
+        monkeypatch.setattr(f"{module}.PRUNING_FROM", {"min_queries": 1, "min_pairs": 1})
+        monkeypatch.setattr(f"{module}.GROUP", 128)
 
 
 @pytest.fixture(autouse=True)

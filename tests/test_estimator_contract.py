@@ -18,6 +18,9 @@ ESTIMATORS = {
     "kde": td.KernelDensity(),
     "kde-full": td.KernelDensity("silverman", "exponential", "full"),
     "kde-trainable": td.KernelDensity(0.7, trainable=True),
+    "neighbors": td.KNeighborsDensity(4),
+    "neighbors-classifier": td.KNeighborsClassifier(7, "distance", priors={0: 1, 1: 3}),
+    "kde-classifier": td.KernelDensityClassifier(),
 }
 
 

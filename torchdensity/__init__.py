@@ -9,10 +9,14 @@ if TYPE_CHECKING:
     from torchdensity import functional as functional
     from torchdensity.bandwidth.rules import DegenerateDataWarning as DegenerateDataWarning
     from torchdensity.estimators.base import NotFittedError as NotFittedError
-    from torchdensity.estimators.kernel_classifier import KernelDensityClassifier as KernelDensityClassifier
+    from torchdensity.estimators.kernel_classifier import (
+        KernelDensityClassifier as KernelDensityClassifier,
+    )
     from torchdensity.estimators.kernel_density import KernelDensity as KernelDensity
     from torchdensity.estimators.mean_shift import MeanShift as MeanShift
-    from torchdensity.estimators.neighbors_classifier import KNeighborsClassifier as KNeighborsClassifier
+    from torchdensity.estimators.neighbors_classifier import (
+        KNeighborsClassifier as KNeighborsClassifier,
+    )
     from torchdensity.estimators.neighbors_density import KNeighborsDensity as KNeighborsDensity
     from torchdensity.pairwise.dispatch import record_passes as record_passes
     from torchdensity.pairwise.dispatch import use_backend as use_backend

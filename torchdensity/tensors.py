@@ -20,6 +20,11 @@ def trace_time_constant(function: _Function) -> _Function:
     return function
 
 
+def is_transformed() -> bool:
+    """Under torch.compile or torch.func, Python can neither read tensors' values nor keep tensors."""
+    return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+
+
 def widest_float(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 

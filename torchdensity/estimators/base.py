@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchdensity.tensors import as_float_tensor, check_points, check_size
+from torchdensity.tensors import as_float_tensor, check_points, check_size, is_transformed
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 _DESCRIPTION = "description"
@@ -189,16 +189,20 @@ class Estimator(nn.Module):
 
     def _cached(self, key: Any, build: Callable[[bool], Any]) -> Any:
         """``build(True)``, kept until a fitted tensor changes, or ``build(False)`` if that is unsafe."""
-        if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        if is_transformed():
             return build(False)
         tensors = [t for name in self._tensors if (t := self.__dict__[name]) is not None]
-        if any(t.requires_grad or t.is_inference() for t in tensors):
+        if self._is_training() or any(t.requires_grad or t.is_inference() for t in tensors):
             return build(False)
         cache, stamp = self._cache, [(id(t), t._version) for t in tensors]
         entry = cache.get(key)
         if entry is None or entry[0] != stamp:
             entry = cache[key] = (stamp, fitting(build)(True), tensors)
         return entry[1]
+
+    def _is_training(self) -> bool:
+        """Whether an optimiser could be changing the model."""
+        return any(parameter is not None for parameter in self._parameters.values())
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         placement = fn(self._placement)

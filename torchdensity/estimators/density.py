@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchdensity.estimators.base import Estimator, like_input
 from torchdensity.functional.arguments import check_count, per_point, row_indices
-from torchdensity.tensors import check_weights
+from torchdensity.tensors import check_weights, widest_float
 
 
 def sample_weights(values: Any, points: Tensor, allow_all_zero: bool = False) -> Tensor | None:
@@ -61,3 +61,32 @@ class DensityEstimator(Estimator):
 
     def _as_samples(self, points: Tensor, shape: torch.Size) -> Tensor:
         return points.reshape(shape if self._flat else (*shape, self.n_features_in_))
+
+
+class CalibratedDensity(DensityEstimator):
+    """A density that keeps its data, so that its leave-one-out scores can rank a query's."""
+
+    def loo_log_prob(self) -> Tensor:
+        raise NotImplementedError
+
+    def p_value(self, X: Any) -> Any:
+        """The chance that a fresh point from the data's source scores this low or lower.
+
+        It is never under 1 / (N + 1). NumPy unless ``X`` is a tensor.
+        """
+        with torch.no_grad():
+            scores = self(X)
+            ranked, shares = self._cached("calibration", self._calibration)
+            rank = torch.searchsorted(ranked.to(scores.dtype), scores.contiguous(), right=True)
+            return like_input(torch.where(scores.isnan(), scores, shares[rank].to(scores.dtype)), X)
+
+    def _calibration(self, _: bool) -> tuple[Tensor, Tensor]:
+        ranked, order = self.loo_log_prob().sort()
+        weights = getattr(self, "weights_", None)
+        weights = (torch.ones_like(ranked) if weights is None else weights[order]).to(
+            widest_float(order.device)
+        )
+        # The query counts as one more point, of the weight that a draw from the data would have.
+        own = (weights / weights.sum()) @ weights
+        cumulative = torch.cat([own[None], weights]).cumsum(0)
+        return ranked, cumulative / cumulative[-1]

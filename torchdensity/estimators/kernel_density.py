@@ -14,7 +14,7 @@ from torchdensity.bandwidth.selection import (
 )
 from torchdensity.estimators.base import fitting
 from torchdensity.estimators.density import (
-    DensityEstimator,
+    CalibratedDensity,
     excluded_rows,
     one_per_row,
     sample_shape,
@@ -27,7 +27,7 @@ from torchdensity.kernel_lookup import KernelLike, find_kernel, kernel_name
 from torchdensity.tensors import check_scales, widest_float
 
 
-class KernelDensity(DensityEstimator):
+class KernelDensity(CalibratedDensity):
     """Kernel density estimate: p(x) = sum_n w_n k((x - x_n) / h) / (h^D sum_n w_n).
 
     Args:
@@ -252,8 +252,6 @@ class KernelDensity(DensityEstimator):
                 reused=reused,
             )
 
-        if self.reference_factor is not None:
-            return build(False)
         mixture: Mixture = self._cached((dtype, self.rtol, kernel_name(self._kernel)), build)
         return mixture
 

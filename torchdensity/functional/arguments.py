@@ -170,3 +170,13 @@ class Batch:
 
     def unfold(self, result: Tensor) -> Tensor:
         return result.reshape(*self.shape, self.rows, *result.shape[2:])
+
+
+def query_rows(exclude: Any, query: Tensor, data: Tensor, batch: Batch) -> Tensor | None:
+    """A functional form's ``exclude`` argument, folded like the queries."""
+    if exclude is None:
+        return None
+    rows = row_indices(exclude, data.shape[-2], "exclude", data.device)
+    if rows.shape[-1:] != query.shape[-2:-1]:
+        raise ValueError(f"exclude must name one row for each query, got shape {tuple(rows.shape)}")
+    return batch.fold_queries(rows, 0)

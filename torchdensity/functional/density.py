@@ -14,7 +14,7 @@ from torchdensity.functional.arguments import (
     per_point,
     point_sets,
     read_bandwidth,
-    row_indices,
+    query_rows,
 )
 from torchdensity.kernel_lookup import KernelLike, kernel_name, log_kernel_mass, named_kernel
 from torchdensity.pairwise.autograd import log_kernel_sum
@@ -177,11 +177,5 @@ def kde_log_prob(
     mixture, batch = batched_mixture(
         query, data, bandwidth, kernel, weights, bandwidth_type, scales, rtol
     )
-    if exclude is not None:
-        exclude = row_indices(exclude, data.shape[-2], "exclude", data.device)
-        if exclude.shape[-1:] != query.shape[-2:-1]:
-            raise ValueError(
-                f"exclude must name one row for each query, got shape {tuple(exclude.shape)}"
-            )
-        exclude = batch.fold_queries(exclude, 0)
+    exclude = query_rows(exclude, query, data, batch)
     return batch.unfold(mixture.log_prob(batch.fold_queries(query, 1), exclude))

@@ -141,3 +141,16 @@ class Problem:
         if roundoff < rounding / 100:
             return Trust(roundoff / rounding, 0.0, 0.0)
         return Trust(roundoff / relative, 0.0, kernel.edge(self.dtype) * (1 + 2 * relative))
+
+
+@dataclass(frozen=True, eq=False)
+class Search:
+    """For each query, the k nearest points: squared scaled distances and rows, nearest first."""
+
+    queries: Cloud
+    points: Cloud
+    scale: Tensor  # (B, D)
+    k: int
+
+    def trust(self, roundoff: float) -> Trust:
+        return Trust(roundoff / (0.3 * TAIL_TOLERANCE[self.scale.dtype]), 0.0, 0.0)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchdensity.pairwise.problem import LOG_UNIT, MASS, TOTAL, Cloud, Problem
+from torchdensity.pairwise.problem import LOG_UNIT, MASS, TOTAL, Cloud, Problem, Search
 from torchdensity.tensors import widest_float
 
 _MAX_POINT_TILES = 2048
@@ -28,12 +28,18 @@ class TileShape(NamedTuple):
     min_queries: int
     min_pairs: int
 
+    def pays(self, queries: Cloud, points: Cloud) -> bool:
+        sizes = queries.coords.shape[1], points.coords.shape[1]
+        return min(sizes) >= self.min_queries and sizes[0] * sizes[1] >= self.min_pairs
+
 
 class Schedule(NamedTuple):
     queries: int
     points: int
     order: Tensor  # (B, query tiles, point tiles): the order of visits
-    remaining: Tensor  # same shape: the log of the most that this and all later visits can add
+    # For each visit: the log of the most that it and all later ones can add to a sum; or, in a
+    # search, their least squared distance.
+    remaining: Tensor
 
 
 class Tiled(NamedTuple):
@@ -156,12 +162,27 @@ def with_pruning(
     scheduled: Callable[[Problem, Schedule], Tensor],
 ) -> Tensor:
     """Run a back end's loop, on sorted tiles where that can pay."""
-    _, count, points, _ = problem.shape
     # Nothing says that a user's profile falls with distance.
-    small = min(count, points) < shape.min_queries or count * points < shape.min_pairs
-    if small or not problem.kernel.built_in:
+    if not (problem.kernel.built_in and shape.pays(problem.queries, problem.points)):
         return dense(problem)
     queries, tiled, columns = sort_both(problem.queries, problem.points, problem.scale, shape)
     ordered = dataclasses.replace(problem, queries=queries.cloud, points=tiled.cloud)
     schedule = _schedule(problem, queries, tiled, shape.queries, columns)
     return unsort(scheduled(ordered, schedule), queries.order)
+
+
+def search_with_pruning(
+    search: Search,
+    shape: TileShape,
+    dense: Callable[[Search], tuple[Tensor, Tensor]],
+    scheduled: Callable[[Search, Schedule], tuple[Tensor, Tensor]],
+) -> tuple[Tensor, Tensor]:
+    if not shape.pays(search.queries, search.points):
+        return dense(search)
+    queries, points, columns = sort_both(search.queries, search.points, search.scale, shape)
+    gap2, apart = tile_gaps(queries, points, search.scale, False)
+    order = torch.where(gap2 > 0, gap2, -1 / apart).argsort(dim=2)
+    ordered = dataclasses.replace(search, queries=queries.cloud, points=points.cloud)
+    r2, rows = scheduled(ordered, Schedule(shape.queries, columns, order, gap2.gather(2, order)))
+    rows = points.order.gather(1, rows.flatten(1)).view_as(rows)
+    return unsort(r2, queries.order), unsort(rows, queries.order)

@@ -66,15 +66,16 @@ def _partition(keys: Any, order: Any, start: int, stop: int, pivot: Any, inclusi
 
 
 @inner
-def _cut(keys: Any, order: Any, count: int, middle: Any) -> int:
-    """Split at the leaf boundary nearest to ``middle``, smaller keys first; returns the left leaves.
+def select(keys: Any, order: Any, count: int, pivot: Any, cut: int) -> int:
+    """Put the ``cut`` smallest keys first, starting from a guess at the boundary; returns ``cut``.
 
-    The selection may give up: a poor cut costs speed, never accuracy.
+    A negative ``cut`` stands for the leaf boundary nearest to the guess.
     """
     leaves = (count + LEAF - 1) // LEAF
     fewest = leaves // 8 + (leaves < 8)
-    start, stop, cut, state, pivot, inclusive = 0, count, -1, 12345, middle, False
-    for _ in range(48):
+    start, stop, state, inclusive = 0, count, 12345, False
+    # Random pivots need a few dozen rounds; the cap is for NaN keys, which never split.
+    for _ in range(400):
         boundary = _partition(keys, order, start, stop, pivot, inclusive)
         if cut < 0:
             cut = min(max((boundary + LEAF // 2) // LEAF, fewest), leaves - fewest) * LEAF
@@ -91,7 +92,7 @@ def _cut(keys: Any, order: Any, count: int, middle: Any) -> int:
             key = keys[start + (state * (stop - start) >> 31)]
             if draw == 0 or (key < pivot) == near_start:
                 pivot = key
-    return cut // LEAF
+    return cut
 
 
 @inner
@@ -166,7 +167,7 @@ def _split_nodes(
             else:
                 work = pointer(direction, 0)
                 middle = _oblique_keys(points, dim, own_scale, own_keys, order, size, work)
-            left = _cut(own_keys, order, size, middle)
+            left = select(own_keys, order, size, middle, -1) // LEAF
         right = node + 2 * left
         first_leaf[node + 1], leaves[node + 1] = first_leaf[node], left
         first_leaf[right], leaves[right] = first_leaf[node] + left, leaves[node] - left

@@ -12,6 +12,16 @@ UNROLLED_DIMENSIONS = tl.constexpr(8)
 
 
 @triton.jit
+def locate(blocks: tl.tensor, groups: tl.tensor, splits: tl.tensor, SPEC: tl.constexpr) -> Any:
+    """This program's block, split and batch element, the padded sizes, and its rows; all 64-bit."""
+    program = tl.program_id(0).to(tl.int64)
+    task = program // splits
+    queries, points = blocks.to(tl.int64) * SPEC.rows, groups.to(tl.int64) * SPEC.group
+    rows = task % blocks * SPEC.rows + tl.arange(0, SPEC.rows)
+    return task, program % splits, task // blocks, queries, points, rows
+
+
+@triton.jit
 def per_query(values: tl.tensor, SPEC: tl.constexpr) -> Any:
     return tl.expand_dims(values, SPEC.point_axis)
 

@@ -8,10 +8,14 @@ import triton.language as tl
 from torch import Tensor
 
 from torchdensity.pairwise.problem import Cloud
+from torchdensity.pairwise.tiles import Schedule
 
 # The error of a TF32x3 product distance, in units of rounding of |q|^2 + |x|^2.
 PRODUCT_ROUNDOFF = 24 * 2.0**-24
 PRODUCT_DIMENSIONS = 9
+GROUP = 512
+# Sorting takes a few milliseconds of small launches, in which the device does about this many pairs.
+PRUNING_FROM = {"min_queries": 4096, "min_pairs": 2**33}
 
 
 class Launch(NamedTuple):
@@ -46,6 +50,22 @@ def coordinates(cloud: Cloud, multiple: int) -> tuple[Tensor, Tensor]:
     """Coordinates and residuals; a kernel is told not to read a stand-in."""
     coords = padded(cloud.coords, multiple)
     return coords, coords if cloud.residual is None else padded(cloud.residual, multiple)
+
+
+def padded_ids(cloud: Cloud, multiple: int, stand_in: Tensor) -> Tensor:
+    return stand_in if cloud.ids is None else padded(cloud.ids.int(), multiple)
+
+
+def group_size(points: int, schedule: Schedule | None) -> int:
+    return schedule.points if schedule else GROUP if points > GROUP else 128
+
+
+def visits(schedule: Schedule | None, stand_in: Tensor) -> tuple[Tensor, Tensor]:
+    return (
+        (schedule.order.contiguous(), schedule.remaining.contiguous())
+        if schedule
+        else (stand_in, stand_in)
+    )
 
 
 def centre_groups(

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from torchdensity import kernels
 from torchdensity.kernels import GAUSSIAN, Formula, rebind
+from torchdensity.pairwise.backends import triton_layout as layout
 from torchdensity.pairwise.backends.triton_layout import (
     PRODUCT_DIMENSIONS,
     PRODUCT_ROUNDOFF,
@@ -42,10 +43,6 @@ from torchdensity.pairwise.problem import (
 from torchdensity.pairwise.tiles import Schedule, TileShape, with_pruning
 
 _KERNELS_DIGEST = hashlib.sha256(inspect.getsource(kernels).encode()).hexdigest()[:10]
-_GROUP = 512
-# Sorting takes a few milliseconds of small launches, in which the device does about this many pairs.
-_PRUNING_FROM = {"min_queries": 4096, "min_pairs": 2**33}
-
 
 # The first of each list is used; scripts/gpu_check times them all.
 LAUNCHES = {
@@ -121,7 +118,7 @@ def plan(problem: Problem, schedule: Schedule | None) -> tuple[int, list[Any], L
     method = (PRODUCT if "product" in loop else CENTRED if loop == "centred" else DIFFERENCES).value
     launch = LAUNCHES[loop][0]
     trust = (method == PRODUCT.value and problem.trust(PRODUCT_ROUNDOFF)) or Trust(0.0, 0.0, 0.0)
-    group = schedule.points if schedule else _GROUP if points > _GROUP else 128
+    group = layout.group_size(points, schedule)
     axes = 16 if dim <= 16 or loop == "loaded product" else 32
     spec = Spec(
         exponent=_jitted(kernel.exponent),
@@ -161,9 +158,6 @@ def plan(problem: Problem, schedule: Schedule | None) -> tuple[int, list[Any], L
             return scale
         return padded(scale.new_ones(batch, size) if values is None else values, multiple)
 
-    def ids(values: Tensor | None, multiple: int) -> Tensor:
-        return scale if values is None else padded(values.int(), multiple)
-
     key = f"triton {spec.group, loop, spec.stretched, spec.moments > 0}"
     if key not in cloud.layouts:
         x, residual = coordinates(cloud, group)
@@ -179,7 +173,7 @@ def plan(problem: Problem, schedule: Schedule | None) -> tuple[int, list[Any], L
             *(x, residual, padded(log_weight * math.log2(math.e), group, -math.inf)),
             per_point(cloud.sign, points, group, spec.moments > 0),
             per_point(cloud.stretch, points, group, spec.stretched),
-            ids(cloud.ids, group),
+            layout.padded_ids(cloud, group, scale),
             *grouped,
         ]
     blocks, groups = triton.cdiv(count, launch.rows), triton.cdiv(points, group)
@@ -188,14 +182,10 @@ def plan(problem: Problem, schedule: Schedule | None) -> tuple[int, list[Any], L
     arguments = [
         *coordinates(queries, launch.rows),
         per_point(queries.stretch, count, launch.rows, spec.stretched),
-        ids(queries.ids, launch.rows),
+        layout.padded_ids(queries, launch.rows, scale),
         *cloud.layouts[key],
         scale,
-        *(
-            (schedule.order.contiguous(), schedule.remaining.contiguous())
-            if schedule
-            else (scale, scale)
-        ),
+        *layout.visits(schedule, scale),
         new(batch, splits, spec.outputs, blocks * launch.rows),
         *(blocks, groups, splits, as_constants(spec)),
     ]
@@ -211,5 +201,5 @@ def _launch(problem: Problem, schedule: Schedule | None = None) -> Tensor:
 
 
 def kernel_sum(problem: Problem) -> Tensor:
-    shape = TileShape(LAUNCHES[family(problem)][0].rows, _GROUP, **_PRUNING_FROM)
+    shape = TileShape(LAUNCHES[family(problem)][0].rows, layout.GROUP, **layout.PRUNING_FROM)
     return with_pruning(problem, shape, _launch, _launch)

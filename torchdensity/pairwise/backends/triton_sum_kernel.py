@@ -12,6 +12,7 @@ from torchdensity.pairwise.backends.triton_distances import (
     centred_axes,
     centred_axis,
     displacement,
+    locate,
     per_point,
     per_query,
     point_axes,
@@ -231,14 +232,7 @@ def sum_kernel(
     SPEC: tl.constexpr,
 ) -> None:
     """Both sets are padded to whole blocks and groups, so nothing needs a mask."""
-    program = tl.program_id(0).to(tl.int64)
-    task, split = program // splits, program % splits
-    b = task // blocks
-    queries, points = (
-        blocks * tl.full((), SPEC.rows, tl.int64),
-        groups * tl.full((), SPEC.group, tl.int64),
-    )
-    rows = task % blocks * SPEC.rows + tl.arange(0, SPEC.rows)
+    task, split, b, queries, points, rows = locate(blocks, groups, splits, SPEC)
     q_at, x_at = b * SPEC.dim * queries + rows, b * SPEC.dim * points
     pair = (
         q + q_at,

@@ -1,0 +1,189 @@
+"""The neighbour density and classifier."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from scipy import special, stats
+from sklearn import neighbors
+
+import torchdensity as td
+
+
+def density(data, k, **options):
+    return td.KNeighborsDensity(k, **options).fit(data)
+
+
+def test_formula(backend):
+    assert density(torch.tensor([0.0, 1, 3, 7]), 2)(1.5).item() == pytest.approx(math.log(1 / 6))
+
+
+def test_ball_volume_in_many_dimensions(backend):
+    data = torch.eye(512)[:2]
+    assert density(data, 2)(torch.zeros(512)).item() == pytest.approx(874.206428, rel=1e-6)
+
+
+def test_a_ball_of_radius_zero_grows(backend):
+    model = density(torch.tensor([2.0, 2, 2, 7]), 2)
+    assert model(2).item() == pytest.approx(math.log(4 / 40))
+    assert model.loo_log_prob().exp().tolist() == pytest.approx([3 / 30] * 3 + [2 / 30])
+    crowded = density(torch.tensor([2.0] * 40 + [1, 3, 3, 9]), 2)
+    assert crowded([2, 2], exclude=[40, 43]).exp().tolist() == pytest.approx([42 / 86, 43 / 86])
+    with pytest.raises(ValueError, match="equal"):
+        density([3, 3, 3], 2)
+
+
+def test_leave_one_out_equals_refitting():
+    data = np.random.default_rng(0).normal(size=(30, 2))
+    expected = [density(np.delete(data, i, 0), 3).score(data[i]) for i in range(30)]
+    np.testing.assert_allclose(density(data, 3).loo_log_prob(), expected)
+
+
+@pytest.mark.parametrize("dim", [2, 3, 768])
+@pytest.mark.parametrize("angle", [0.3, 1.57, 2.5])
+def test_cosine_uses_the_area_of_a_cap(dim, angle):
+    data = np.zeros((2, dim))
+    data[0, 0], data[1, :2] = 5, (math.cos(angle), math.sin(angle))
+    sphere = math.log(2) + dim / 2 * math.log(math.pi) - math.lgamma(dim / 2)
+    nodes, weights = special.roots_legendre(2000)
+    log_ring = (dim - 2) * np.log(np.sin((nodes + 1) * angle / 2))
+    share = special.logsumexp(log_ring, b=weights * angle / 2) - special.betaln(0.5, (dim - 1) / 2)
+    assert density(data, 2, metric="cosine").score(data[0]) == pytest.approx(
+        -sphere - share, abs=1e-8
+    )
+
+
+def blobs(count=300, seed=0):
+    random = np.random.default_rng(seed)
+    labels = random.integers(3, size=count)
+    return random.normal(size=(count, 4)) + labels[:, None], labels
+
+
+@pytest.mark.parametrize("weights", ["uniform", "distance"])
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+def test_equals_scikit_learn(backend, weights, metric):
+    (X, y), (query, _) = blobs(), blobs(60, 1)
+    ours = td.KNeighborsClassifier(7, weights, metric=metric).fit(torch.tensor(X), y)
+    theirs = neighbors.KNeighborsClassifier(7, weights=weights, metric=metric).fit(X, y)
+    expected = theirs.predict_proba(query)
+    np.testing.assert_allclose(ours.predict_proba(query), expected, atol=1e-10)
+    clear = (expected == expected.max(1, keepdims=True)).sum(1) == 1
+    assert (ours.predict(query) == theirs.predict(query))[clear].all()
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        [1, 0],
+        [0, 1],
+        ["b", "a"],
+        [True, False],
+        [2.5, -1.0],
+        [b"\xff", b"a"],
+        np.array(["2021", "2020"], "M8[D]"),
+    ],
+)
+def test_a_tied_vote_goes_to_the_nearer_whatever_the_labels(labels):
+    model = td.KNeighborsClassifier(2).fit([0, 3], labels)
+    loaded = td.KNeighborsClassifier()
+    loaded.load_state_dict(model.state_dict())
+    assert model.predict_proba([1]).tolist() == [[0.5, 0.5]]
+    assert model.predict([1])[0] == loaded.predict([1])[0] == labels[0]
+
+
+def test_exact_matches_take_the_vote():
+    model = td.KNeighborsClassifier(4, "distance").fit([0, 0, 1e-9, 1e-9], [0, 1, 2, 2])
+    assert model.predict_proba([0]).tolist() == [[0.5, 0.5, 0]]
+
+
+def test_sample_weights_scale_votes_and_zero_removes_a_row():
+    model = td.KNeighborsClassifier(2).fit([0, 0.1, 1, 2], [0, 2, 1, 0], sample_weight=[1, 0, 3, 1])
+    np.testing.assert_allclose(model.predict_proba([0.1]), [[0.25, 0.75, 0]])
+
+
+def test_bayes_rule_links_densities_priors_and_posteriors():
+    (X, y), (query, _) = blobs(), blobs(20, 1)
+    model = td.KNeighborsClassifier(9).fit(X, y)
+    np.testing.assert_allclose(model.priors_, np.bincount(y) / 300)
+    joint = model.class_log_prob(query).exp() * model.priors_
+    np.testing.assert_allclose(joint.sum(1).log(), density(X, 9).score_samples(query))
+    joint = model.class_log_prob(query).exp() * torch.tensor([1, 5, 2])
+    np.testing.assert_allclose(
+        model.set_params(priors=[1, 5, 2]).predict_proba(query), joint / joint.sum(1, keepdim=True)
+    )
+
+
+@pytest.mark.parametrize("weights", ["uniform", "distance"])
+def test_loo_errors_equal_refitting(weights):
+    X, y = blobs(40)
+    with td.record_passes() as passes:
+        errors = td.KNeighborsClassifier(weights=weights).fit(X, y).loo_errors(4)
+    assert len(passes) == 1
+    for k in range(1, 5):
+        models = (
+            td.KNeighborsClassifier(k, weights).fit(np.delete(X, i, 0), np.delete(y, i))
+            for i in range(40)
+        )
+        assert errors[k - 1] == pytest.approx(
+            np.mean([m.predict(X[i]) != y[i] for i, m in enumerate(models)])
+        )
+
+
+def test_oil_flow(reference):
+    table = reference("oil_flow_train.csv")
+    errors = td.KNeighborsClassifier().fit(table[:, :-1], table[:, -1]).loo_errors(31) * 1000
+    assert errors[[0, 30]].tolist() == pytest.approx([2, 29])
+
+
+def test_pendigits(reference):
+    train, test = reference("pendigits_train.csv"), reference("pendigits_test.csv")
+    model = td.KNeighborsClassifier(1).fit(train[:, :-1].astype("f"), train[:, -1])
+    assert (model.predict(test[:, :-1].astype("f")) != test[:, -1]).sum() == 79
+
+
+def test_one_neighbour_is_within_twice_the_bayes_error():
+    labels = torch.randint(2, (40_000,))
+    X, bayes = torch.randn(40_000, 2) + labels[:, None] * torch.tensor([2.0, 0]), stats.norm.cdf(-1)
+    model = td.KNeighborsClassifier(1).fit(X[:20_000], labels[:20_000])
+    assert bayes < 1 - model.score(X[20_000:], labels[20_000:]) < 2 * bayes * (1 - bayes)
+
+
+@pytest.mark.parametrize("model", [td.KNeighborsClassifier(1), td.KernelDensityClassifier(1.0)])
+def test_classifiers_refuse_bad_input(model):
+    for labels in ([0, math.nan], [0], None, ["a", None], [1, "1"]):
+        with pytest.raises((ValueError, TypeError), match="y"):
+            model.fit([0, 1], labels)
+    with pytest.raises(ValueError, match="row 1"):
+        model.fit([0, 1], [0, 1]).predict([0, math.nan])
+    for priors in ([1], [1, -1], {0: 1, 2: 1}):
+        with pytest.raises(ValueError, match="priors"):
+            type(model)(1, priors=priors).fit([0, 1], [0, 1])
+
+
+def test_kernel_classifier_is_bayes_rule_over_scipy(backend):
+    (X, y), (query, _) = blobs(150), blobs(20, 1)
+    model = td.KernelDensityClassifier(priors=[1, 2, 1], bandwidth_type="full").fit(
+        torch.tensor(X), y
+    )
+    joint = np.stack([stats.gaussian_kde(X[y == c].T)(query.T) for c in range(3)], 1) * [1, 2, 1]
+    np.testing.assert_allclose(
+        model.predict_proba(query), joint / joint.sum(1, keepdims=True), atol=1e-9
+    )
+    assert torch.autograd.gradcheck(
+        model, torch.tensor(query[:2], requires_grad=True), fast_mode=True
+    )
+
+
+def test_outside_every_support_the_prior_stands():
+    model = td.KernelDensityClassifier(1.0, kernel="epanechnikov").fit([0, 0.5, 5], [0, 0, 1])
+    query = torch.tensor([50.0, 0.2], requires_grad=True)
+    posterior = model(query).exp()
+    np.testing.assert_allclose(posterior.detach(), [[2 / 3, 1 / 3], [1, 0]])
+    assert torch.autograd.grad(posterior[:, 0].sum(), query)[0].tolist() == [0, 0]
+
+
+def test_a_class_of_one_row_borrows_a_bandwidth():
+    assert td.KernelDensityClassifier().fit([0, 1, 2, 9], [0, 0, 0, 1]).predict(
+        [1, 9]
+    ).tolist() == [0, 1]
