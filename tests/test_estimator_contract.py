@@ -20,6 +20,8 @@ ESTIMATORS = {
     "kde-trainable": td.KernelDensity(0.7, trainable=True),
     "neighbors": td.KNeighborsDensity(4),
     "neighbors-classifier": td.KNeighborsClassifier(7, "distance", priors={0: 1, 1: 3}),
+    "kde-periodic": td.KernelDensity("loo", period=7, adaptive=True),
+    "mean-shift": td.MeanShift(1.5),
     "kde-classifier": td.KernelDensityClassifier(),
 }
 

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         KNeighborsClassifier as KNeighborsClassifier,
     )
     from torchdensity.estimators.neighbors_density import KNeighborsDensity as KNeighborsDensity
+    from torchdensity.estimators.spherical import SphericalKernelDensity as SphericalKernelDensity
     from torchdensity.pairwise.dispatch import record_passes as record_passes
     from torchdensity.pairwise.dispatch import use_backend as use_backend
     from torchdensity.progress import ConvergenceWarning as ConvergenceWarning
@@ -33,6 +34,7 @@ _HOMES = {
     "KernelDensityClassifier": "estimators.kernel_classifier",
     "MeanShift": "estimators.mean_shift",
     "NotFittedError": "estimators.base",
+    "SphericalKernelDensity": "estimators.spherical",
     "record_passes": "pairwise.dispatch",
     "use_backend": "pairwise.dispatch",
 }

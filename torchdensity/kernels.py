@@ -149,6 +149,7 @@ class Kernel:
     slope: Formula = zero
     reach: float = math.inf
     max_norm: bool = False
+    tail: Formula | None = None  # in one dimension, the share of the mass beyond r; torch only
     _masses: dict[int, RadialMass] = field(default_factory=dict, init=False, repr=False)
 
     @property
@@ -184,6 +185,12 @@ class Kernel:
         radius = self._radial(like.shape[1]).quantile(share.cpu().double()).to(like)
         return direction * (radius / direction.norm(dim=1))[:, None]
 
+    def mass_beyond(self, r: Tensor) -> Tensor:
+        """In one dimension, at bandwidth 1, for r >= 0."""
+        if self.tail is None:
+            return (1 - self._radial(1).share_within(r)) / 2
+        return self.tail(r.clamp_max(self.reach) if self.compact else r)
+
     def _radial(self, dim: int) -> RadialMass:
         if dim not in self._masses:
             self._masses[dim] = radial_mass(self.log_profile, dim, self.reach)
@@ -212,22 +219,57 @@ class _Cube(Kernel):
         return torch.empty_like(like).uniform_(-0.5, 0.5, generator=generator)
 
 
-GAUSSIAN = _Gaussian("gaussian", exponent=_gaussian_exponent, slope=one)
+GAUSSIAN = _Gaussian(
+    "gaussian", _gaussian_exponent, slope=one, tail=lambda r: torch.erfc(r / 2**0.5) / 2
+)
+
+
+def _compact(name: str, shape: Formula, slope: Formula, tail: Formula) -> Kernel:
+    return Kernel(name, shape=shape, slope=slope, reach=1.0, tail=tail)
+
 
 KERNELS: dict[str, Kernel] = {
     kernel.name: kernel
     for kernel in (
         GAUSSIAN,
-        _Cube("parzen", reach=0.5, max_norm=True),
-        Kernel("tophat", reach=1.0),
-        Kernel("epanechnikov", shape=_epanechnikov_shape, slope=_two, reach=1.0),
-        Kernel("linear", shape=_linear_shape, slope=_cone_slope, reach=1.0),
-        Kernel("biweight", shape=_biweight_shape, slope=_biweight_slope, reach=1.0),
-        Kernel("triweight", shape=_triweight_shape, slope=_triweight_slope, reach=1.0),
-        Kernel("tricube", shape=_tricube_shape, slope=_tricube_slope, reach=1.0),
-        Kernel("cosine", shape=_cosine_shape, slope=_cosine_slope, reach=1.0),
-        Kernel("exponential", exponent=_exponential_exponent, slope=_cone_slope),
-        Kernel("logistic", _logistic_exponent, _logistic_shape, _logistic_slope),
+        _Cube("parzen", reach=0.5, max_norm=True, tail=lambda r: 0.5 - r),
+        _compact("tophat", one, zero, lambda r: (1 - r) / 2),
+        _compact("epanechnikov", _epanechnikov_shape, _two, lambda r: (1 - r) ** 2 * (2 + r) / 4),
+        _compact("linear", _linear_shape, _cone_slope, lambda r: (1 - r) ** 2 / 2),
+        _compact(
+            "biweight",
+            _biweight_shape,
+            _biweight_slope,
+            lambda r: (1 - r) ** 3 * (8 + r * (9 + 3 * r)) / 16,
+        ),
+        _compact(
+            "triweight",
+            _triweight_shape,
+            _triweight_slope,
+            lambda r: (1 - r) ** 4 * (16 + r * (29 + r * (20 + 5 * r))) / 32,
+        ),
+        _compact(
+            "tricube",
+            _tricube_shape,
+            _tricube_slope,
+            lambda r: (81 - r * (140 - r**3 * (105 - r**3 * (60 - 14 * r**3)))) / 162,
+        ),
+        _compact(
+            "cosine", _cosine_shape, _cosine_slope, lambda r: torch.sin((1 - r) * math.pi / 4) ** 2
+        ),
+        Kernel(
+            "exponential",
+            _exponential_exponent,
+            slope=_cone_slope,
+            tail=lambda r: torch.exp(-r) / 2,
+        ),
+        Kernel(
+            "logistic",
+            _logistic_exponent,
+            _logistic_shape,
+            _logistic_slope,
+            tail=lambda r: torch.sigmoid(-r),
+        ),
     )
 }
 

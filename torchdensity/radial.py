@@ -27,6 +27,14 @@ class RadialMass(NamedTuple):
         inner, outer = self.log_radii[right - 1], self.log_radii[right]
         return torch.lerp(inner, outer, (share - below) / (above - below)).exp()
 
+    def share_within(self, radius: Tensor) -> Tensor:
+        """The inverse of ``quantile``."""
+        log_radii, cumulative = self.log_radii.to(radius), self.cumulative.to(radius)
+        at = radius.clamp_min(1e-30).log().clamp(log_radii[0], log_radii[-1])
+        right = torch.searchsorted(log_radii, at.detach().contiguous()).clamp_min(1)
+        inner, outer = log_radii[right - 1], log_radii[right]
+        return torch.lerp(cumulative[right - 1], cumulative[right], (at - inner) / (outer - inner))
+
 
 def radial_mass(log_profile: Callable[[Tensor], Tensor], dim: int, reach: float) -> RadialMass:
     """Integrate by adaptive Simpson panels in log r; ``log_total`` is inf if the integral diverges.

@@ -1,4 +1,4 @@
-"""Limited-memory BFGS ascent with short steps and lower bounds.
+"""Limited-memory BFGS ascent with short steps and bounds.
 
 Short steps make it stop at the first maximum on its way, where a line search might jump past it.
 """
@@ -19,8 +19,9 @@ _MEMORY = 30
 class Ascent:
     """Keeps its position and curvature between climbs, so that a larger batch starts warm."""
 
-    def __init__(self, start: Array, lower: Array, noise: float) -> None:
-        self.position, self.lower, self.noise = np.maximum(start, lower), lower, noise
+    def __init__(self, start: Array, lower: Array, noise: float, upper: Any = np.inf) -> None:
+        self.lower, self.upper, self.noise = lower, upper, noise
+        self.position = start.clip(lower, upper)
         self._pairs: deque[tuple[Array, Array]] = deque(maxlen=_MEMORY)
 
     def _direction(self, gradient: Array, free: Array) -> Array:
@@ -46,12 +47,15 @@ class Ascent:
         on_step(value)
         longest, settled = _LONGEST_STEP, False
         for _ in range(limit):
-            direction = self._direction(gradient, (self.position > self.lower) | (gradient > 0))
+            free = np.where(gradient > 0, self.position < self.upper, self.position > self.lower)
+            direction = self._direction(gradient, free)
             length = np.abs(direction).max()
             # One short step may only reflect stale curvature; two in a row do not.
             if longest < tolerance or length == 0 or (settled and length < tolerance):
                 return True
-            trial = np.maximum(self.position + direction * min(1, longest / length), self.lower)
+            trial = (self.position + direction * min(1, longest / length)).clip(
+                self.lower, self.upper
+            )
             trial_value, trial_gradient = objective(trial)
             step, change = trial - self.position, gradient - trial_gradient
             if step @ change > 0:

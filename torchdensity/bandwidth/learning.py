@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +26,15 @@ _LARGEST_CELL_SHARE = 0.8
 _TIE_FALL = 0.12
 
 
+class Sample(NamedTuple):
+    data: Tensor  # the distinct rows that ``guarded`` describes, along the axes that vary
+    scales: Tensor | None
+    guarded: Guarded
+    kernel: Kernel
+    build: Callable[..., Mixture]
+    widest: list[float]  # the largest useful deviation along each axis
+
+
 class Learned(NamedTuple):
     bandwidths: Tensor  # one for each step, the last being the result
     objectives: list[float]
@@ -35,9 +45,8 @@ class Learned(NamedTuple):
 class _Likelihood:
     """The mean held-out log density of distinct rows, as a function of the bandwidth's factor."""
 
-    def __init__(
-        self, data: Tensor, scales: Tensor | None, guarded: Guarded, kernel: Kernel, keep_ties: bool
-    ) -> None:
+    def __init__(self, sample: Sample, keep_ties: bool) -> None:
+        data, scales, guarded, kernel, self.build, self.widest = sample
         self.data, self.kernel = data[None], kernel
         self.scales = None if scales is None else scales[None]
         self.steps = torch.from_numpy(guarded.steps).to(data.device, widest_float(data.device))
@@ -62,7 +71,9 @@ class _Likelihood:
         data, weights = self.data, self.weights
         held_out = data if rows is None else data[:, rows]
         rows = torch.arange(data.shape[1], device=data.device) if rows is None else rows
-        mixture = Mixture(data, factor[None], self.kernel.name, weights, self.scales, checked=True)
+        mixture = self.build(
+            data, factor[None], self.kernel.name, weights, self.scales, checked=True
+        )
         if self.own is None or weights is None:
             values = mixture.log_prob(held_out, rows[None]).to(factor.dtype)
         else:
@@ -89,15 +100,21 @@ def _climb(
 ) -> Learned:
     _, count, dim = likelihood.data.shape
     reference = factor_of(start)
-    floors = likelihood.steps / (2 * likelihood.kernel.deviation(dim))
-    if start.ndim == 2:
-        lower = torch.full_like(reference, -math.inf).diagonal_scatter(
-            (floors / reference.diagonal()).log()
-        )
-    else:
-        lower = ((floors if start.ndim else floors.min()) / reference).log()
+
+    def limits(deviations: Tensor, for_scalar: Callable[[Tensor], Tensor], free: float) -> Array:
+        widths = deviations / likelihood.kernel.deviation(dim)
+        if start.ndim == 2:
+            logs = torch.full_like(reference, free).diagonal_scatter(
+                (widths / reference.diagonal()).log()
+            )
+        else:
+            logs = ((widths if start.ndim else for_scalar(widths)) / reference).log()
+        return logs.flatten().cpu().double().numpy()
+
+    lower = limits(likelihood.steps / 2, torch.min, -math.inf)
+    upper = limits(reference.new_tensor(likelihood.widest), torch.max, math.inf)
     noise = max(20 * torch.finfo(likelihood.data.dtype).eps, 1e-11)
-    ascent = Ascent(np.zeros(lower.numel()), lower.flatten().cpu().double().numpy(), noise)
+    ascent = Ascent(np.zeros(len(lower)), lower, noise, upper)
     bandwidths, objectives = [], []
 
     def evaluate(rows: Tensor | None, position: Array) -> tuple[float, Array]:
@@ -132,25 +149,19 @@ def _climb(
 
 
 def learn_bandwidth(
-    data: Tensor,
-    scales: Tensor | None,
-    guarded: Guarded,
-    kernel: Kernel,
-    start: Tensor,
-    random_state: int | None,
-    progress: bool,
+    sample: Sample, start: Tensor, random_state: int | None, progress: bool
 ) -> Learned:
     """Climb from the wide bandwidth ``start``, whose shape says what is learned.
 
-    ``data`` holds the rows that ``guarded`` describes. The first climb holds equal rows out together,
+    The first climb holds equal rows out together,
     which no amount of copying can collapse. On a lattice, ties carry information, so a second climb
     keeps them; its result stands unless it fell further than rounding can explain.
     """
-    together = _Likelihood(data, scales, guarded, kernel, keep_ties=False)
+    together = _Likelihood(sample, keep_ties=False)
     first = _climb(together, start, random_state, progress)
-    if guarded.counts.max() == 1 or not guarded.steps.all():
+    if sample.guarded.counts.max() == 1 or not sample.guarded.steps.all():
         return first
-    tied = _Likelihood(data, scales, guarded, kernel, keep_ties=True)
+    tied = _Likelihood(sample, keep_ties=True)
     second = _climb(tied, first.bandwidths[-1], random_state, progress)
     before, after = (factor_of(learned.bandwidths[-1]) for learned in (first, second))
     fall = (before / after).diagonal() if start.ndim == 2 else before / after

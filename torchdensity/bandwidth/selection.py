@@ -6,12 +6,13 @@ import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from torchdensity.bandwidth import univariate
 from torchdensity.bandwidth.guards import guard
-from torchdensity.bandwidth.learning import learn_bandwidth
+from torchdensity.bandwidth.learning import Sample, learn_bandwidth
 from torchdensity.bandwidth.parametrisation import factor_of
 from torchdensity.bandwidth.rules import (
     Spread,
@@ -25,7 +26,9 @@ from torchdensity.functional.arguments import (
     check_choice,
     read_bandwidth,
 )
-from torchdensity.functional.density import Mixture
+from torchdensity.functional.folded import mixture_type
+from torchdensity.functional.sphere import SphereMixture
+from torchdensity.functional.support import Support
 from torchdensity.kernels import GAUSSIAN, Kernel
 from torchdensity.progress import ConvergenceWarning
 from torchdensity.tensors import as_array
@@ -47,6 +50,12 @@ class Request:
     scales: Tensor | None = None
     random_state: int | None = 0
     progress: bool = False
+    support: Support | None = None
+    on_sphere: bool = False
+
+    @property
+    def wants_matrix(self) -> bool:
+        return self.bandwidth_type == "full" or len(np.shape(self.bandwidth)) == 2
 
 
 @dataclass
@@ -60,7 +69,7 @@ class Selection:
     spread: Spread | None = None
 
 
-def _kernel_ratio(kernel: Kernel, dim: int, matrix: bool) -> float:
+def kernel_ratio(kernel: Kernel, dim: int, matrix: bool) -> float:
     """Multiplies a Gaussian bandwidth into the one at which ``kernel`` has the same variance."""
     deviation = kernel.deviation(dim)
     if not math.isfinite(deviation):
@@ -154,6 +163,11 @@ def _cross_validated(request: Request, kind: str) -> Selection:
     assert chosen.spread is not None
     scatter = chosen.spread.scatter
     axes = ((scatter.diagonal() if kind == "full" else scatter) > 0).nonzero().flatten()
+    if request.on_sphere:
+        axes, guarded = (
+            torch.arange(len(scatter), device=data.device),
+            guarded._replace(steps=0 * guarded.steps),
+        )
     # The likelihood is unbounded along a constant axis, and across a flat direction.
     singular = kind == "full" and len(chosen.degenerate_axes) > data.shape[1] - len(axes)
     at: tuple[Any, ...] = (
@@ -164,13 +178,20 @@ def _cross_validated(request: Request, kind: str) -> Selection:
 
     # A compact kernel's own likelihood is -inf below the widest gap in the data.
     climbed = kernel if kernel.built_in and not kernel.compact else GAUSSIAN
-    ratio = _kernel_ratio(climbed, len(axes), start.ndim == 2)
+    ratio = kernel_ratio(climbed, len(axes), start.ndim == 2)
     guarded = guarded._replace(steps=guarded.steps[axes.cpu().numpy()])
     varying = data if len(axes) == data.shape[1] else data[:, axes]
     wide = start * ratio * _WIDE_START ** (2 if start.ndim == 2 else 1)
-    learned = learn_bandwidth(
-        varying, scales, guarded, climbed, wide, request.random_state, request.progress
+    support = request.support and Support(tuple(request.support.axes[d] for d in axes.tolist()))
+    build = SphereMixture if request.on_sphere else mixture_type(support)
+    # Past the length of its axis a kernel is flat, and the likelihood has nowhere left to go.
+    lengths = (
+        [axis.length for axis in support.axes]
+        if support
+        else [30.0 if request.on_sphere else math.inf] * len(axes)
     )
+    sample = Sample(varying, scales, guarded, climbed, build, lengths)
+    learned = learn_bandwidth(sample, wide, request.random_state, request.progress)
     if not learned.converged:
         message = "the 'loo' bandwidth had not settled at the step limit; see history_"
         warnings.warn(message, ConvergenceWarning, stacklevel=6)
@@ -194,11 +215,16 @@ def select_bandwidth(request: Request, earlier: tuple[Spread, int] | None = None
     check_choice(rule, RULES, "bandwidth, as a rule,")
     check_choice(request.bandwidth_type, (None, *BANDWIDTH_TYPES), "bandwidth_type")
     kind = request.bandwidth_type or "diagonal"
-    ratio = _kernel_ratio(request.kernel, data.shape[1], kind == "full")
+    ratio = kernel_ratio(request.kernel, data.shape[1], kind == "full")
+    if request.support is not None and any(axis.period for axis in request.support.axes):
+        data, earlier = request.support.around_circular_mean(data, request.weights), None
+        request = dataclasses.replace(request, data=data)
     if rule in ("scott", "silverman"):
         chosen = _rule_of_thumb(rule, kind, data, request.weights, earlier)
     else:
         chosen = (_cross_validated if rule == "loo" else _per_axis)(_positive_rows(request), kind)
+    if request.on_sphere:
+        chosen.degenerate_axes = []
     warn_if_degenerate(chosen.degenerate_axes)
     # Rounded, so that the bandwidth_ a user reads is exactly the one in use.
     chosen.bandwidth = (chosen.bandwidth * ratio).to(data.dtype).to(chosen.bandwidth.dtype)
@@ -214,7 +240,9 @@ def select_adaptive(request: Request) -> tuple[Selection, Tensor]:
     data = request.data[None]
     weights = torch.ones_like(data[..., 0]) if request.weights is None else request.weights[None]
     factor = factor_of(chosen.bandwidth)[None]
-    pilot = Mixture(data, factor, request.kernel.name, weights, checked=True).log_prob(data)[0]
+    pilot = mixture_type(request.support)(
+        data, factor, request.kernel.name, weights, checked=True
+    ).log_prob(data)[0]
     present = weights[0] > 0
     typical = (pilot[present] * (weights[0, present] / weights.sum())).sum()
     log_scales = ((typical - pilot) / 2).clamp(-_LARGEST_LOG_SCALE, _LARGEST_LOG_SCALE)

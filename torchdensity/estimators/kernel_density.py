@@ -1,33 +1,24 @@
-"""Kernel density estimation."""
+"""Kernel density estimation in Euclidean space, and the questions it can answer."""
 
-from typing import Any, Self
+import math
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from torchdensity.bandwidth.parametrisation import bandwidth_of, factor_of, stretched
-from torchdensity.bandwidth.selection import (
-    Request,
-    check_usable,
-    select_adaptive,
-    select_bandwidth,
-)
-from torchdensity.estimators.base import fitting
-from torchdensity.estimators.density import (
-    CalibratedDensity,
-    excluded_rows,
-    one_per_row,
-    sample_shape,
-    sample_weights,
-)
-from torchdensity.estimators.growth import Appender
-from torchdensity.functional.arguments import check_rtol
+from torchdensity.bandwidth.parametrisation import bandwidth_of
+from torchdensity.bandwidth.selection import Request
+from torchdensity.estimators.kernel_base import KernelEstimator
+from torchdensity.functional import probability
+from torchdensity.functional.arguments import row_indices
 from torchdensity.functional.density import Mixture
+from torchdensity.functional.folded import check_supported, mixture_type
+from torchdensity.functional.support import Axis, Support, read_support
 from torchdensity.kernel_lookup import KernelLike, find_kernel, kernel_name
-from torchdensity.tensors import check_scales, widest_float
+from torchdensity.tensors import as_float_tensor, widest_float
 
 
-class KernelDensity(CalibratedDensity):
+class KernelDensity(KernelEstimator):
     """Kernel density estimate: p(x) = sum_n w_n k((x - x_n) / h) / (h^D sum_n w_n).
 
     Args:
@@ -38,8 +29,10 @@ class KernelDensity(CalibratedDensity):
             "diagonal" for a rule.
         trainable: expose the bandwidth as the parameter ``log_stretch``.
         adaptive: give each point its own scale, by Abramson's square-root law.
+        bounds: (low, high) or None for each axis; kernels are reflected there.
+        period: a length or None for each axis; kernels wrap around it.
         rtol: the allowed error in log density near the data; None is 1e-4, or 1e-10 in float64.
-        random_state: seeds the held-out batches of "loo" on large data.
+        random_state: seeds the held-out batches of "loo" on large data, and ``level``.
         progress: show a progress bar while "loo" runs.
 
     >>> kde = KernelDensity(bandwidth=1.0).fit([0.0, 1.0, 3.0])
@@ -47,31 +40,14 @@ class KernelDensity(CalibratedDensity):
     array([-1.718635])
     """
 
-    _tensors = ("data_", "weights_", "scales_", "bandwidth_history_", "_bandwidth")
-    _facts = ("_kernel", "degenerate_axes_", "guards_", "converged_", "history_")
-    _extra_keys = frozenset({"log_stretch", "reference_factor"})
+    _facts = (*KernelEstimator._facts, "bounds_", "period_")
 
-    bandwidth: Any
     kernel: KernelLike
     bandwidth_type: str | None
-    trainable: bool
-    adaptive: bool
-    rtol: float | None
-    random_state: int | None
-    progress: bool
-
-    data_: Tensor
-    weights_: Tensor | None
-    scales_: Tensor | None
-    degenerate_axes_: list[int]
-    guards_: list[str]
-    converged_: bool
-    history_: list[float]
-    bandwidth_history_: Tensor | None
-    log_stretch: nn.Parameter | None
-    reference_factor: Tensor | None
-    _bandwidth: Tensor
-    _kernel: KernelLike
+    bounds: Any
+    period: Any
+    bounds_: list[tuple[float | None, float | None]] | None
+    period_: list[float | None] | None
 
     def __init__(
         self,
@@ -80,6 +56,8 @@ class KernelDensity(CalibratedDensity):
         bandwidth_type: str | None = None,
         trainable: bool = False,
         adaptive: bool = False,
+        bounds: Any = None,
+        period: Any = None,
         rtol: float | None = None,
         random_state: int | None = 0,
         progress: bool = False,
@@ -90,200 +68,172 @@ class KernelDensity(CalibratedDensity):
             bandwidth_type=bandwidth_type,
             trainable=trainable,
             adaptive=adaptive,
+            bounds=bounds,
+            period=period,
             rtol=rtol,
             random_state=random_state,
             progress=progress,
         )
-        # The parameter exists before fit, and is never rebound, so any optimiser made earlier holds it.
-        self.register_parameter("log_stretch", nn.Parameter(torch.zeros(())) if trainable else None)
-        self.register_buffer("reference_factor", None)
 
-    @fitting
-    def fit(
-        self, X: Any, y: Any = None, sample_weight: Any = None, sample_scale: Any = None
-    ) -> Self:
-        """Copy (N, D) or (N,) data and resolve the bandwidth; ``y`` is ignored.
-
-        ``sample_scale`` gives each point its own multiple of the bandwidth.
-        """
-        data, facts = self._training_points(X)
-        columns = (data, sample_weights(sample_weight, data), _sample_scales(sample_scale, data))
-        copies = [
-            c if c is None else c.clone(memory_format=torch.contiguous_format) for c in columns
-        ]
-        self._fit(copies[0], copies[1], copies[2], facts)
-        return self
-
-    @fitting
-    def partial_fit(
-        self, X: Any, y: Any = None, sample_weight: Any = None, sample_scale: Any = None
-    ) -> Self:
-        """Append rows. A rule then sees all the data so far; a trainable bandwidth keeps its value."""
-        if not self.__sklearn_is_fitted__():
-            return self.fit(X, y, sample_weight, sample_scale)
-        new, facts = self._training_points(X, appending=True)
-        new_weights = sample_weights(sample_weight, new, allow_all_zero=True)
-        new_scales = _sample_scales(sample_scale, new)
-        appender, counts = self._cache.get("appender") or Appender(), (len(self.data_), len(new))
-        data = appender.extend("data", self.data_, new)
-        weights = appender.extend_optional("weights", self.weights_, new_weights, *counts)
-        old_scales = None if self.adaptive else self.scales_
-        scales = appender.extend_optional("scales", old_scales, new_scales, *counts)
-        if self.reference_factor is not None and self.adaptive:
-            raise ValueError(
-                "partial_fit cannot update adaptive scales under a trainable bandwidth; use fit"
-            )
-        if self.reference_factor is None:
-            self._fit(data, weights, scales, facts, earlier=self._cache.get("spread"))
-        else:
-            self._commit(data.device, data_=data, weights_=weights, scales_=scales)
-        self._cache["appender"] = appender
-        return self
-
-    def _fit(self, data: Any, weights: Any, scales: Any, facts: Any, earlier: Any = None) -> None:
-        check_rtol(self.rtol)
-        kernel = find_kernel(self.kernel)
+    def _request(self, data: Tensor, new: Tensor, **common: Any) -> tuple[Request, dict[str, Any]]:
+        kernel, support = (
+            find_kernel(self.kernel),
+            read_support(self.bounds, self.period, data.shape[1]),
+        )
         kernel.log_mass(data.shape[1])  # Refuses a profile that cannot be normalised.
         request = Request(
-            self.bandwidth,
-            self.bandwidth_type,
-            kernel,
-            data,
-            weights,
-            scales,
-            self.random_state,
-            self.progress,
+            self.bandwidth, self.bandwidth_type, kernel, data, support=support, **common
         )
-        if not self.adaptive:
-            chosen = select_bandwidth(request, earlier)
-        elif scales is None:
-            chosen, scales = select_adaptive(request)
-        else:
-            raise ValueError("sample_scale and adaptive=True both set the scales; choose one")
-        self._commit(
-            data.device,
-            data_=data,
-            weights_=weights,
-            scales_=scales,
-            _bandwidth=chosen.bandwidth,
-            _kernel=self.kernel,
-            degenerate_axes_=chosen.degenerate_axes,
-            guards_=chosen.guards,
-            converged_=chosen.converged,
-            history_=chosen.objectives,
-            bandwidth_history_=chosen.steps,
-            **facts,
-        )
-        self._start_training_from()
-        if chosen.spread is not None:
-            self._cache["spread"] = (chosen.spread, len(data))
+        if support is not None:
+            check_supported(support, kernel, request.wants_matrix, new)
+        return request, {"_kernel": self.kernel, **support_facts(support)}
 
-    def _start_training_from(
-        self, reference: Tensor | None = None, stretch: Tensor | None = None
-    ) -> None:
-        if not self.trainable:
-            self.log_stretch = self.reference_factor = None
-            return
-        if reference is None or stretch is None:
-            reference = self._fixed_factor().clone()
-            stretch = self.data_.new_zeros(self._bandwidth.shape)
-        if self.log_stretch is None:
-            self.log_stretch = nn.Parameter(stretch)
-        self.log_stretch.data, self.log_stretch.grad = stretch, None
-        self.reference_factor = reference
+    def _mixture_type(self) -> Any:
+        return mixture_type(read_support(self.bounds_, self.period_, self.n_features_in_))
 
-    def _saved_state(self) -> dict[str, Any]:
-        return super()._saved_state() | {"_bandwidth": self._wide_bandwidth()}
-
-    def _restore(
-        self, device: torch.device, parameters: dict[str, Any], state: dict[str, Any]
-    ) -> None:
-        find_kernel(state["_kernel"])
-        check_usable(state["_bandwidth"].double().cpu(), torch.float64)
-        trained = state.pop("reference_factor", None), state.pop("log_stretch", None)
-        super()._restore(device, parameters | {"trainable": self.trainable}, state)
-        self._start_training_from(*trained)
-
-    def _fixed_factor(self) -> Tensor:
-        return factor_of(self._bandwidth.to(widest_float(self._bandwidth.device)))
-
-    def _factor(self) -> Tensor:
-        if self.reference_factor is None or self.log_stretch is None:
-            return self._fixed_factor()
-        return stretched(
-            self.reference_factor.to(widest_float(self.data_.device)), self.log_stretch
-        )
-
-    def _wide_bandwidth(self) -> Tensor:
-        if self.reference_factor is None:
-            return self._bandwidth
-        return bandwidth_of(self._factor(), self._bandwidth.shape)
-
-    @property
-    def bandwidth_(self) -> Tensor:
-        """The bandwidth in data units: (), (D,) or (D, D). Differentiable if trainable."""
+    def _wide_mixture(self, question: str, gaussian: bool = False) -> Mixture:
         self._require_fitted()
-        return self._wide_bandwidth().to(
-            torch.promote_types(self.data_.dtype, torch.float32), copy=True
-        )
+        if gaussian and kernel_name(self._kernel) != "gaussian":
+            raise ValueError(f"{question} needs the gaussian kernel, but this model has another")
+        return self._mixture(widest_float(self.data_.device))
 
-    def _mixture(self, dtype: torch.dtype = torch.float32) -> Mixture:
-        """The fitted density, computing in ``dtype`` or the data's type, whichever is wider."""
-        self._require_fitted()
-        dtype = torch.promote_types(dtype, self.data_.dtype)
-
-        def column(values: Tensor | None) -> Tensor | None:
-            return (
-                None
-                if values is None
-                else values.to(torch.promote_types(dtype, values.dtype))[None]
-            )
-
-        def build(reused: bool) -> Mixture:
-            check_rtol(self.rtol)
-            return Mixture(
-                self.data_.to(dtype)[None],
-                self._factor()[None],
-                kernel_name(self._kernel),
-                column(self.weights_),
-                column(self.scales_),
-                None if self.rtol is None else float(self.rtol),
-                checked=True,
-                reused=reused,
-            )
-
-        mixture: Mixture = self._cached((dtype, self.rtol, kernel_name(self._kernel)), build)
+    def _univariate(self, question: str) -> Mixture:
+        mixture = self._wide_mixture(question)
+        if self.n_features_in_ > 1:
+            raise ValueError(f"{question} is for one dimension; use marginal or box_probability")
+        if self.period_ is not None:
+            raise ValueError(f"{question} has no origin on a periodic axis; use box_probability")
         return mixture
 
-    def forward(self, X: Any, exclude: Any = None) -> Tensor:
-        """Log densities, (..., D) -> (...); ``exclude`` names a training row to leave out of each."""
-        query, shape = self._query_points(X)
-        mixture = self._mixture(query.dtype)
-        rows = excluded_rows(exclude, shape, self.data_)
-        query = query.to(mixture.data.dtype)[None]
-        return mixture.log_prob(query, None if rows is None else rows[None]).reshape(shape)
+    def _like_data(self, result: Tensor, given: Tensor) -> Tensor:
+        return result.to(torch.promote_types(given.dtype, self.data_.dtype))
 
-    def loo_log_prob(self) -> Tensor:
-        """Each training point's log density under all the other rows, (N,)."""
-        mixture = self._mixture()
-        if self.weights_ is not None and int((self.weights_ > 0).sum()) < 2:
-            raise ValueError("leaving one row out needs at least two rows of positive weight")
-        rows = torch.arange(len(self.data_), device=self.data_.device)
-        return mixture.log_prob(mixture.data, rows[None])[0]
+    def cdf(self, X: Any) -> Tensor:
+        """P(x <= X) in one dimension, shaped like ``log_prob`` and differentiable."""
+        mixture, (query, shape) = self._univariate("cdf"), self._query_points(X)
+        value = probability.distribution_function(mixture, len(query))(query[:, 0].to(mixture.data))
+        return self._like_data(value, query).reshape(shape)
 
-    def rsample(self, n: Any = 1, generator: torch.Generator | None = None) -> Tensor:
-        """Like :meth:`sample`, keeping the gradient to a trainable bandwidth."""
-        shape = sample_shape(n)
-        return self._as_samples(self._mixture().draw(shape.numel(), generator), shape)
+    def icdf(self, p: Any) -> Tensor:
+        """Quantiles in one dimension, elementwise and differentiable."""
+        mixture = self._univariate("icdf")
+        shares = as_float_tensor(p, "p", self.data_.device)
+        if ((shares < 0) | (shares > 1)).any():
+            raise ValueError("p must lie between 0 and 1")
+        value = probability.quantiles(mixture, shares.reshape(-1).to(mixture.data))
+        return self._like_data(value, shares).reshape(shares.shape)
 
-    def sample(self, n: Any = 1, generator: torch.Generator | None = None) -> Tensor:
-        """Draw ``n`` points, or a shape of them; the generator defaults to torch's own."""
-        with torch.no_grad():
-            return self.rsample(n, generator)
+    def box_probability(self, low: Any, high: Any) -> Tensor:
+        """The mass between corners (..., D), which may be infinite. Any kernel in one dimension."""
+        mixture = self._wide_mixture(
+            "box_probability", gaussian=getattr(self, "n_features_in_", 1) > 1
+        )
+        corners = [
+            points.reshape(*shape, points.shape[1])
+            for points, shape in (self._query_points(low, "low"), self._query_points(high, "high"))
+        ]
+        low, high = torch.broadcast_tensors(*corners)
+        if (low > high).any():
+            raise ValueError(
+                "low exceeds high; for a box across a period's seam, add the period to high"
+            )
+        value = probability.box_probability(
+            mixture, *(c.reshape(-1, c.shape[-1]).to(mixture.data) for c in (low, high))
+        )
+        return self._like_data(value, low).reshape(low.shape[:-1])
+
+    def _axis_numbers(self, dims: Any) -> list[int]:
+        names = self._feature_names or []
+        listed = dims.tolist() if hasattr(dims, "tolist") else dims
+        listed = [listed] if isinstance(listed, int | str) else list(listed)
+        if unknown := [d for d in listed if isinstance(d, str) and d not in names]:
+            raise ValueError(f"dims: the model has no features named {unknown}")
+        numbers = [names.index(d) if isinstance(d, str) else d for d in listed]
+        if not all(
+            isinstance(d, int) and -self.n_features_in_ <= d < self.n_features_in_ for d in numbers
+        ):
+            raise ValueError(
+                f"dims must be axes of the {self.n_features_in_} features, got {dims!r}"
+            )
+        axes: list[int] = row_indices(
+            numbers, self.n_features_in_, "dims", self.data_.device
+        ).tolist()
+        if not axes or len(set(axes)) < len(axes):
+            raise ValueError(f"dims must name at least one axis, and none twice, got {dims!r}")
+        return axes
+
+    def _on_axes(
+        self, axes: list[int], data: Tensor, bandwidth: Tensor, weights: Any, flat: bool
+    ) -> "KernelDensity":
+        bounds, period = (
+            None if v is None else [v[d] for d in axes] for v in (self.bounds_, self.period_)
+        )
+        model = KernelDensity(
+            bandwidth, bounds=bounds, period=period, rtol=self.rtol, random_state=self.random_state
+        )
+        model.fit(data[:, 0] if flat else data, sample_weight=weights, sample_scale=self.scales_)
+        model._feature_names = self._feature_names and [self._feature_names[d] for d in axes]
+        return model
+
+    @torch.no_grad()
+    def marginal(self, dims: Any) -> "KernelDensity":
+        """A new model of those axes (numbers or names); one axis given alone scores elementwise."""
+        self._wide_mixture("marginal", gaussian=True)
+        axes, width = self._axis_numbers(dims), self._wide_bandwidth()
+        width = (
+            width if width.ndim == 0 else width[axes] if width.ndim == 1 else width[axes][:, axes]
+        )
+        return self._on_axes(
+            axes, self.data_[:, axes], width, self.weights_, isinstance(dims, int | str)
+        )
+
+    @torch.no_grad()
+    def conditional(self, dims: Any, values: Any) -> "KernelDensity":
+        """A new model of the other axes, given that ``dims`` take ``values``."""
+        mixture, given = self._wide_mixture("conditional", gaussian=True), self._axis_numbers(dims)
+        rest = [d for d in range(self.n_features_in_) if d not in given]
+        data, factor, axes = mixture.data[0], mixture.factor[0], probability.axes_of(mixture)
+        at = as_float_tensor(values, "values", data.device).to(data).reshape(-1)
+        known = Support(tuple(axes[d] for d in given))
+        if not rest or len(at) != len(given) or not at.isfinite().all() or known.outside(at):
+            raise ValueError(
+                "conditional needs a finite value within the bounds for each of dims, and an axis left over"
+            )
+        scales = torch.ones_like(data[:, :1]) if mixture.scales is None else mixture.scales.T
+        if factor.ndim == 2:
+            if self.period_ is not None:
+                raise ValueError("conditional with a period needs a scalar or diagonal bandwidth")
+            order, n = given + rest, len(given)
+            factor = torch.linalg.cholesky(self._wide_bandwidth().to(data)[order][:, order])
+            u = torch.linalg.solve_triangular(
+                factor[:n, :n], (at - data[:, given]).T, upper=False
+            ).T
+            log_weights = -0.5 * (u / scales).square().sum(1)
+            centres, width = (
+                data[:, rest] + u @ factor[n:, :n].T,
+                bandwidth_of(factor[n:, n:], factor.shape),
+            )
+        else:
+            widths, at = factor.expand(len(axes)), known.fold(at, data[:, given].amin(0))
+            log_weights = torch.zeros_like(data[:, 0])
+            for d, value in zip(given, at, strict=True):
+                maps = data.new_tensor(axes[d].maps(float(9 * widths[d] * scales.max())))
+                u = (maps[:, 0] * value + maps[:, 1] - data[:, d, None]) / (widths[d] * scales)
+                log_weights += (-0.5 * u.square()).logsumexp(1)
+            centres, width = data[:, rest], widths[rest]
+        log_weights -= len(given) * scales[:, 0].log()
+        log_weights += 0 if mixture.weights is None else mixture.weights[0].log()
+        return self._on_axes(
+            rest, centres.to(self.data_.dtype), width, log_weights.softmax(0), False
+        )
 
 
-def _sample_scales(values: Any, points: Tensor) -> Tensor | None:
-    scales = one_per_row(values, "sample_scale", points)
-    if scales is not None:
-        check_scales(scales, "sample_scale")
-    return scales
+def support_facts(support: Support | None) -> dict[str, Any]:
+    """Bounds and periods in the form that JSON holds and ``read_support`` takes."""
+    axes: tuple[Axis, ...] = () if support is None else support.axes
+    bounds = [tuple(end if math.isfinite(end) else None for end in axis[:2]) for axis in axes]
+    periods = [axis.period for axis in axes]
+    return {
+        "bounds_": bounds if support and support.bounded else None,
+        "period_": periods if any(periods) else None,
+    }

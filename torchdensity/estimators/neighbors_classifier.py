@@ -10,12 +10,8 @@ from torchdensity.estimators.classifier import Classifier
 from torchdensity.estimators.density import sample_weights
 from torchdensity.estimators.neighbors import NeighborsEstimator
 from torchdensity.functional.arguments import check_choice
+from torchdensity.functional.density import log_of_sum
 from torchdensity.functional.neighbors import check_neighbor_count, log_volume_within
-
-
-def _log_where_positive(values: Tensor) -> Tensor:
-    """log, with no NaN gradient at zero."""
-    return torch.where(values > 0, torch.where(values > 0, values, 1.0).log(), -torch.inf)
 
 
 def _ties_as_best(totals: Tensor, best: Tensor) -> Tensor:
@@ -110,7 +106,7 @@ class KNeighborsClassifier(NeighborsEstimator, Classifier):
     def forward(self, X: Any, exclude: Any = None) -> Tensor:
         """Log posteriors, (..., D) -> (..., classes); ``exclude`` names a row that may not vote."""
         shares, _, shape = self._tally(X, exclude)
-        return _log_where_positive(shares).reshape(*shape, len(self._classes))
+        return log_of_sum(shares).reshape(*shape, len(self._classes))
 
     def _winners(self, totals: Tensor, rows: Tensor) -> Tensor:
         voters, (best, plain) = self.targets_[rows], totals.max(1, keepdim=True)
@@ -134,7 +130,9 @@ class KNeighborsClassifier(NeighborsEstimator, Classifier):
 
         radius, counts = self._ball(query, None, tally)
         volume = log_volume_within(radius.to(totals.dtype), self.n_features_in_, self._cosine)
-        log_density = _log_where_positive(counts / totals) - volume[:, None]
+        log_density = (
+            log_of_sum(counts / totals.clamp_min(torch.finfo(totals.dtype).tiny)) - volume[:, None]
+        )
         return log_density.to(query.dtype).reshape(*shape, len(totals))
 
     @torch.no_grad()

@@ -2,6 +2,7 @@
 
 from torchdensity.functional.density import kde_log_prob
 from torchdensity.functional.information import entropy, kl_divergence, mutual_information
+from torchdensity.functional.mean_shift import mean_shift
 from torchdensity.functional.neighbors import knn
 
-__all__ = ["entropy", "kde_log_prob", "kl_divergence", "knn", "mutual_information"]
+__all__ = ["entropy", "kde_log_prob", "kl_divergence", "knn", "mean_shift", "mutual_information"]

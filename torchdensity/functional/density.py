@@ -13,12 +13,18 @@ from torchdensity.functional.arguments import (
     check_rtol,
     per_point,
     point_sets,
-    read_bandwidth,
     query_rows,
+    read_bandwidth,
 )
 from torchdensity.kernel_lookup import KernelLike, kernel_name, log_kernel_mass, named_kernel
 from torchdensity.pairwise.autograd import log_kernel_sum
-from torchdensity.pairwise.planner import Operands
+from torchdensity.pairwise.planner import Operands, Options, local_sums
+
+
+def log_of_sum(values: Tensor) -> Tensor:
+    """log, with no NaN gradient at zero."""
+    empty = values == 0
+    return values.masked_fill(empty, 1.0).log().masked_fill(empty, -math.inf)
 
 
 def sum_of_others(weights: Tensor) -> Tensor:
@@ -50,22 +56,24 @@ class Mixture:
         self.rtol, self.checked = rtol, checked
         self.cache: dict[Any, Any] | None = {} if reused else None
         _, count, dim = data.shape
+        self.metric = factor
         if factor.ndim == 3:
             identity = torch.eye(dim, dtype=factor.dtype, device=factor.device)
             self.metric = torch.linalg.solve_triangular(factor, identity, upper=False)
-            log_volume = factor.diagonal(dim1=1, dim2=2).log().sum(1, keepdim=True)
-        else:
-            self.metric = factor
-            log_volume = (
-                factor.log() * dim if factor.shape[1] == 1 else factor.log().sum(1, keepdim=True)
-            )
-        self._log_volume, self._log_mass = log_volume, log_kernel_mass(kernel, operator.index(dim))
+        self._log_volume, self._log_mass = self.log_kernel_volume()
         total = (
             math.log(count)
             if weights is None
             else weights.to(factor.dtype).sum(1, keepdim=True).log()
         )
         self._log_normaliser = self.log_normaliser_for(total)
+
+    def log_kernel_volume(self) -> tuple[Tensor, float]:
+        """The log integral of one kernel: a part (B, 1) that follows the bandwidth, and a constant."""
+        factor, dim = self.factor, operator.index(self.data.shape[2])
+        logs = (factor.diagonal(dim1=1, dim2=2) if factor.ndim == 3 else factor).log()
+        varying = logs * dim if logs.shape[1] == 1 else logs.sum(1, keepdim=True)
+        return varying, log_kernel_mass(self.kernel, dim)
 
     def log_normaliser_for(self, log_total: Tensor | float) -> Tensor:
         """What turns a log sum into a log density, if the weights' log total were this."""
@@ -77,9 +85,21 @@ class Mixture:
             ids = torch.arange(self.data.shape[1], device=exclude.device).expand(len(exclude), -1)
         return Operands(query, self.data, self.metric, self.weights, self.scales, exclude, ids)
 
-    def log_sum(self, query: Tensor, exclude: Tensor | None = None) -> Tensor:
+    def log_sum(
+        self, query: Tensor, exclude: Tensor | None = None, baseline: Tensor | None = None
+    ) -> Tensor:
+        """A sum need only be accurate beside its ``baseline`` (B, M), a log sum it will be added to."""
         operands = self.operands(query, exclude)
-        return log_kernel_sum(operands, self.kernel, self.rtol, self.checked, self.cache)
+        return log_kernel_sum(operands, self.kernel, self.rtol, self.checked, self.cache, baseline)
+
+    def local_sums(self, query: Tensor) -> Tensor:
+        """The engine's columns up to the first moments, without gradients."""
+        options = Options(self.kernel, self.rtol, self.checked, cache=self.cache)
+        return local_sums(self.operands(query), options)
+
+    def fold(self, points: Tensor) -> Tensor:
+        """Points brought back onto the density's support."""
+        return points
 
     def log_normaliser(self, exclude: Tensor | None = None) -> Tensor:
         if exclude is None:
@@ -95,22 +115,25 @@ class Mixture:
         """Log densities (B, M) at (B, M, D), each without the row that ``exclude`` (B, M) names."""
         return (self.log_sum(query, exclude) - self.log_normaliser(exclude)).to(query.dtype)
 
+    def draw_rows(self, count: int, generator: torch.Generator | None) -> Tensor:
+        if self.weights is None:
+            return torch.randint(
+                self.data.shape[1], (count,), generator=generator, device=self.data.device
+            )
+        # torch.multinomial stops at 2^24 categories.
+        cumulative = self.weights[0].cumsum(0, dtype=self.factor.dtype)
+        share = cumulative.new_empty(count).uniform_(generator=generator)
+        return torch.searchsorted(cumulative / cumulative[-1], share, right=True)
+
     def draw(self, count: int, generator: torch.Generator | None) -> Tensor:
         """(count, D) samples of the first density, differentiable in its bandwidth."""
-        data, factor = self.data[0], self.factor[0]
-        if self.weights is None:
-            rows = torch.randint(len(data), (count,), generator=generator, device=data.device)
-        else:
-            # torch.multinomial stops at 2^24 categories.
-            cumulative = self.weights[0].cumsum(0, dtype=factor.dtype)
-            share = cumulative.new_empty(count).uniform_(generator=generator)
-            rows = torch.searchsorted(cumulative / cumulative[-1], share, right=True)
+        data, factor, rows = self.data[0], self.factor[0], self.draw_rows(count, generator)
         centres = data[rows]
         noise = named_kernel(self.kernel).draw(centres, generator)
         if self.scales is not None:
             noise = noise * self.scales[0, rows, None]
         offsets = noise.to(factor.dtype) @ factor.mT if factor.ndim == 2 else noise * factor
-        return (centres + offsets).to(data.dtype)
+        return self.fold(centres + offsets).to(data.dtype)
 
 
 def batched_mixture(

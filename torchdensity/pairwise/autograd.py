@@ -16,6 +16,7 @@ from torchdensity.pairwise import planner
 from torchdensity.pairwise.dispatch import forced_backend, use_backend
 from torchdensity.pairwise.gradients import log_sum_gradients
 from torchdensity.pairwise.planner import DIFFERENTIABLE, Forward, Operands, Options
+from torchdensity.pairwise.recompute import over_chunks, pull_back, spread_out
 from torchdensity.pairwise.reference import plain_log_sum, query_chunks
 
 _OPERANDS = len(Operands._fields)
@@ -27,6 +28,7 @@ def log_kernel_sum(
     rtol: float | None = None,
     checked: bool = False,
     cache: dict[Any, Any] | None = None,
+    baseline: Tensor | None = None,
 ) -> Tensor:
     """Differentiable (B, M) log sums. ``cache`` may be reused while all but the queries are unchanged."""
     if torch.autograd.forward_ad._current_level >= 0:
@@ -38,8 +40,10 @@ def log_kernel_sum(
     if torch.compiler.is_compiling():
         value: Tensor = torch.ops.torchdensity.log_sum(*operands, kernel, rtol, checked, wanted)[0]
         return value
-    options = Options(kernel, rtol, checked, tuple(wanted), forced_backend(), cache, {})
-    if torch._C._are_functorch_transforms_active():
+    transformed = torch._C._are_functorch_transforms_active()
+    baseline = None if transformed else baseline
+    options = Options(kernel, rtol, checked, tuple(wanted), forced_backend(), cache, {}, baseline)
+    if transformed:
         value = _LogSum.apply(options, *operands)[0]
     elif any(wanted):
         value = _EagerLogSum.apply(options, *operands)[0]
@@ -66,11 +70,6 @@ def _run_backward(options: Options, upstream: Tensor, *saved: Any) -> tuple[Tens
     with use_backend(options.backend), _without_autocast(upstream):
         gradients = log_sum_gradients(upstream, operands, forward, options)
     return tuple(gradient for gradient in gradients if gradient is not None)
-
-
-def _spread_out(values: Sequence[Tensor], present: Sequence[bool]) -> list[Tensor | None]:
-    remaining = iter(values)
-    return [next(remaining) if on else None for on in present]
 
 
 def _fold_into_batch(
@@ -110,7 +109,7 @@ class _LogSum(torch.autograd.Function):
             options = dataclasses.replace(options, wanted=wanted[:DIFFERENTIABLE])
         opaque = torch.is_grad_enabled() or torch._C._are_functorch_transforms_active()
         run = _Gradients.apply if opaque else _run_backward
-        return None, *_spread_out(run(options, upstream, *ctx.saved_tensors), wanted)
+        return None, *spread_out(run(options, upstream, *ctx.saved_tensors), wanted)
 
     @staticmethod
     def vmap(info: Any, in_dims: Any, options: Options, *tensors: Any) -> Any:
@@ -160,37 +159,23 @@ class _Gradients(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Tensor) -> Any:
         upstream, *saved = ctx.saved_tensors
         needed = ctx.needs_input_grad[1 : 2 + _OPERANDS]
-        by_operand = _spread_out(cotangents, ctx.options.wanted)
-        chunks = []
-        for rows, chunk in query_chunks(Operands(*saved)):
+        by_operand = spread_out(cotangents, ctx.options.wanted)
+
+        def gradients(rows: slice, chunk: Operands) -> Sequence[Tensor]:
             sliced = [
                 c[:, rows] if i == 0 else c for i, c in enumerate(by_operand) if c is not None
             ]
-            chunks.append(_second_order(ctx.options, (upstream[:, rows], *chunk), needed, sliced))
-            if len(chunks) > 1:
-                # Only upstream and the queries are split by rows; the rest adds up as it comes.
-                for i in range(2, len(needed)):
-                    if needed[i]:
-                        chunks[0][i], chunks[-1][i] = chunks[0][i] + chunks[-1][i], None
-        by_rows = [torch.cat([c[i] for c in chunks], 1) if needed[i] else None for i in (0, 1)]
-        return None, *by_rows, *chunks[0][2:], *(None,) * len(Forward._fields)
+            return _second_order(ctx.options, (upstream[:, rows], *chunk), needed, sliced)
+
+        return (
+            None,
+            *over_chunks(gradients, Operands(*saved), needed, 2),
+            *(None,) * len(Forward._fields),
+        )
 
     @staticmethod
     def vmap(info: Any, in_dims: Any, options: Options, *tensors: Any) -> Any:
         return _fold_into_batch(_Gradients.apply, info.batch_size, in_dims[1:], options, tensors)
-
-
-def _pull_back(
-    function: Callable[..., Any], inputs: Sequence[Any], chosen: Sequence[bool], cotangent: Any
-) -> Any:
-    """The vector-Jacobian product of ``function`` for the chosen inputs."""
-    positions = [i for i, on in enumerate(chosen) if on]
-
-    def of_chosen(*values: Tensor) -> Any:
-        replaced = dict(zip(positions, values, strict=True))
-        return function(*(replaced.get(i, value) for i, value in enumerate(inputs)))
-
-    return torch.func.vjp(of_chosen, *(inputs[i] for i in positions))[1](cotangent)
 
 
 def _second_order(
@@ -200,9 +185,9 @@ def _second_order(
         return plain_log_sum(Operands(*operands), named_kernel(options.kernel)).to(inputs[0].dtype)
 
     def gradients(upstream: Tensor, *operands: Any) -> Any:
-        return _pull_back(value, operands, options.wanted, upstream)
+        return pull_back(value, operands, options.wanted, upstream)
 
-    return _spread_out(_pull_back(gradients, inputs, needed, tuple(cotangents)), needed)
+    return pull_back(gradients, inputs, needed, tuple(cotangents))
 
 
 # torch.compile sees the same two steps as library operators, which it does not look into.
@@ -257,7 +242,7 @@ def _operator_backward(ctx: Any, upstream: Tensor, *_: Any) -> Any:
     wanted = ctx.needs_input_grad
     settings = (*ctx.settings, list(wanted[:DIFFERENTIABLE]))
     gradients = torch.ops.torchdensity.log_sum_gradients(upstream, *ctx.saved_tensors, *settings)
-    return *_spread_out(gradients, wanted[:DIFFERENTIABLE]), *(None,) * 6
+    return *spread_out(gradients, wanted[:DIFFERENTIABLE]), *(None,) * 6
 
 
 for _name, _run, _shapes in (

@@ -71,7 +71,9 @@ def _in_float64(upstream: Tensor, operands: Operands, rows: Tensor, options: Opt
         data=operands.data.double(),
         query_ids=None if ids is None else ids[:, rows],
     )
-    options = dataclasses.replace(options, rtol=TOLERANCE[torch.float64], cache=None, memo=None)
+    options = dataclasses.replace(
+        options, rtol=TOLERANCE[torch.float64], cache=None, memo=None, baseline=None
+    )
     forward = planner.log_sum(wide, options)
     gradients = log_sum_gradients(upstream[:, rows].double(), wide, forward, options)
     if gradients[0] is not None:

@@ -18,6 +18,7 @@ from torchdensity.pairwise.problem import (
     Cloud,
     Moments,
     Problem,
+    empty_unit,
     safe_range,
 )
 from torchdensity.pairwise.whitening import Whitener
@@ -60,6 +61,7 @@ class Options:
     memo: dict[str, Any] | None = field(
         default=None, repr=False
     )  # from a forward pass to its backward
+    baseline: Tensor | None = None  # (B, M): log sums beside which these need only be accurate
 
 
 class Frame:
@@ -176,6 +178,9 @@ def log_sum(operands: Operands, options: Options) -> Forward:
         moments = Moments.SECOND
     query, bad = finite_queries(operands)
     queries = frame.cloud(query, operands.query_ids)
+    if options.baseline is not None:
+        relative = options.baseline if frame.log_unit is None else options.baseline - frame.log_unit
+        queries.baseline = relative.to(frame.dtype).clamp_min(empty_unit(frame.dtype))
     sums = frame.sums(queries, frame.points, moments)
     if options.memo is not None and needs_swapped_pass(operands, options.wanted):
         options.memo["prepared"] = frame, queries
@@ -199,3 +204,13 @@ def log_sum(operands: Operands, options: Options) -> Forward:
         unknown = operands.query.isnan().any(2)
         value = value.masked_fill_(bad, -math.inf).masked_fill_(unknown, math.nan)
     return Forward(cast(value, log_sum_dtype(operands)), by_query, by_bandwidth)
+
+
+def local_sums(operands: Operands, options: Options) -> Tensor:
+    """The sums up to the first moments, for finite queries."""
+    frame = frame_for(operands, options)
+    frame.points.expected_queries += operands.query.shape[1]
+    sums = frame.sums(frame.cloud(operands.query, operands.query_ids), frame.points, Moments.FIRST)
+    if frame.log_unit is not None:
+        sums[..., LOG_UNIT] += frame.log_unit
+    return sums

@@ -26,13 +26,14 @@ class Cloud:
     sign: Tensor | None = None  # of the weight; only with moments
     stretch: Tensor | None = None  # multiplies the squared distance of the point's pairs
     ids: Tensor | None = None  # pairs with equal ids are left out
+    baseline: Tensor | None = None  # a query's log sum need only be accurate beside this one
     expected_queries: int = 0  # seen so far by a cloud that is kept; sorting pays off over them
     # Back ends keep their sorted copies here: of the coordinates alone, and of everything.
     geometry: dict[str, Any] = field(default_factory=dict)
     layouts: dict[str, Any] = field(default_factory=dict)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Cloud":
-        parts = (self.residual, self.log_weight, self.sign, self.stretch, self.ids)
+        parts = (self.residual, self.log_weight, self.sign, self.stretch, self.ids, self.baseline)
         return Cloud(change(self.coords), *(p if p is None else change(p) for p in parts))  # type: ignore[arg-type]
 
     def __getitem__(self, index: Any) -> "Cloud":

@@ -20,8 +20,11 @@ def query_chunks(operands: Operands) -> Iterator[tuple[slice, Operands]]:
         yield rows, operands._replace(query=operands.query[:, rows], query_ids=chunk_ids)
 
 
-def plain_log_sum(operands: Operands, kernel: Kernel) -> Tensor:
-    """Stores every pair, so callers pass one chunk of queries at a time."""
+def _terms(operands: Operands, kernel: Kernel) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Every pair's displacement, r2 and weighted exp(exponent), and the log unit of the last.
+
+    All are stored, so callers pass one chunk of queries at a time.
+    """
     query, data, metric, weights, scales, query_ids, data_ids = operands
     finite = query.isfinite().all(2)
     u = data[:, None] - torch.where(finite[..., None], query, 0.0)[:, :, None]
@@ -44,11 +47,20 @@ def plain_log_sum(operands: Operands, kernel: Kernel) -> Tensor:
     # Weights multiply rather than add their logarithm, so that a zero weight keeps its gradient.
     weighted = term if weights is None else term + weights.log()[:, None]
     unit = weighted.detach().amax(2, keepdim=True).nan_to_num(neginf=0.0)
-    size = (term - unit).clamp_max(math.log(torch.finfo(unit.dtype).max) - 1).exp() * kernel.shape(
-        r2
-    )
-    total = (size if weights is None else size * weights[:, None]).sum(2)
-    value = torch.where(
-        total > 0, torch.where(total > 0, total, 1.0).log() + unit[..., 0], -math.inf
-    )
-    return torch.where(query.isnan().any(2), math.nan, value)
+    size = (term - unit).clamp_max(math.log(torch.finfo(unit.dtype).max) - 1).exp()
+    return u, r2, size if weights is None else size * weights[:, None], unit[..., 0]
+
+
+def plain_log_sum(operands: Operands, kernel: Kernel) -> Tensor:
+    _, r2, size, unit = _terms(operands, kernel)
+    total = (size * kernel.shape(r2)).sum(2)
+    value = torch.where(total > 0, torch.where(total > 0, total, 1.0).log() + unit, -math.inf)
+    return torch.where(operands.query.isnan().any(2), math.nan, value)
+
+
+def plain_shift(operands: Operands, kernel: Kernel) -> Tensor:
+    """The mean-shift step, in bandwidths."""
+    u, r2, size, _ = _terms(operands, kernel)
+    slope = size * kernel.slope(r2)
+    total = slope.sum(2, keepdim=True)
+    return ((slope[..., None] * u).sum(2) / torch.where(total > 0, total, 1.0)).to(u.dtype)

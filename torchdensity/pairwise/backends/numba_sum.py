@@ -45,9 +45,15 @@ def _values(cloud: Cloud, layout: Layout, as_points: bool) -> Values:
         ones if cloud.sign is None else layout.in_order(cloud.sign),
         *np.empty((2, *tree.radius.shape), ones.dtype),
     )
-    if as_points:
-        bound_weights(tree, values, cloud.coords.shape[1])
-        cloud.layouts["numba"] = (layout, values)
+    if not as_points:
+        baseline = (
+            np.empty((0, 0), ones.dtype)
+            if cloud.baseline is None
+            else layout.in_order(cloud.baseline)
+        )
+        return values._replace(log_weight=baseline)
+    bound_weights(tree, values, cloud.coords.shape[1])
+    cloud.layouts["numba"] = (layout, values)
     return values
 
 

@@ -44,7 +44,7 @@ class Values(NamedTuple):
     residual: Array
     ids: Array
     stretch: Array
-    log_weight: Array
+    log_weight: Array  # for queries, their baselines
     sign: Array
     node_log_weight: Array  # of all the points under each node
     node_stretch: Array  # the least under each node
@@ -119,8 +119,10 @@ def sum_blocks(
         for i in range(columns * width):
             sums[i] = 0
         unit, mass, dropped, skipped = spread(slopes, settings.empty_unit), zero, zero, zero
-        store(exchange, stages.UNIT * width, unit)
         store(exchange, stages.LOWEST_TERM * width, unit)
+        if query_values.log_weight.size:
+            unit, mass = load(pointer(query_values.log_weight, query_slot), 0), zero + 1.0
+        store(exchange, stages.UNIT * width, unit)
         exact_streak, depth, stack[0] = 0, 1, 0
         while depth:
             depth -= 1

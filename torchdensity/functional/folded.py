@@ -1,0 +1,153 @@
+"""The kernel density on bounded and periodic axes."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchdensity.functional.density import Mixture, log_of_sum
+from torchdensity.functional.support import Images, Support, reach_for_depth
+from torchdensity.kernel_lookup import named_kernel
+from torchdensity.kernels import GAUSSIAN, Kernel
+from torchdensity.pairwise.problem import FIRST, LOG_UNIT, TOLERANCE, TOTAL, safe_range
+from torchdensity.tensors import widest_float
+
+
+def check_supported(support: Support, kernel: Kernel, matrix: bool, data: Tensor) -> None:
+    if not kernel.built_in:
+        raise ValueError("bounds and period need a named kernel: a profile's reach is not known")
+    if support.bounded and matrix and data.shape[1] > 1:
+        raise ValueError("bounds need a scalar or diagonal bandwidth: a mirror would tilt a matrix")
+    if (outside := support.outside(data)).any():
+        row = int(outside.nonzero()[0])
+        raise ValueError(f"X lies outside the bounds in row {row}: {data[row].tolist()}")
+
+
+class FoldedMixture(Mixture):
+    """One density (B = 1) whose kernels are reflected at bounds and wrapped around periods."""
+
+    def __init__(self, support: Support, data: Tensor, *arguments: Any, **options: Any) -> None:
+        self.support, self.start = support, support.usual_start(data[0].detach())
+        self.box = torch.stack(tuple(data[0].detach().aminmax(dim=0))).to(self.start)
+        periods = self.box.new_tensor([axis.period or math.inf for axis in support.axes])
+        if (self.box[1] - self.box[0] > periods).any():
+            data = support.fold(data.to(self.start), self.start).to(data.dtype)
+            self.box = torch.stack(tuple(data[0].detach().aminmax(dim=0))).to(self.start)
+        self.window = (self.box.sum(0) - periods.nan_to_num(posinf=0.0)) / 2
+        super().__init__(data, *arguments, **options)
+        self.tolerance = self.rtol or TOLERANCE[data.dtype]
+        factor, scales = self.factor[0].detach(), self.scales
+        widths = factor.norm(dim=1) if factor.ndim == 2 else factor.expand(data.shape[2])
+        self.narrowest = widths if scales is None else widths * scales.min()
+        self.widest = widths if scales is None else widths * scales.max()
+
+    @functools.cached_property
+    def _moved(self) -> Mixture:
+        """The plain density for points that were moved, in a type that holds them exactly enough."""
+        constrained = [not axis.free for axis in self.support.axes]
+        extent = float(((self.box.abs().amax(0) * 3) / self.narrowest)[constrained].max())
+        safe = (
+            extent < safe_range(self.tolerance, self.data.dtype)
+            and not named_kernel(self.kernel).compact
+        )
+        data = self.data if safe else self.data.to(widest_float(self.data.device))
+        weights, scales = (
+            v if v is None or safe else v.to(data.dtype) for v in (self.weights, self.scales)
+        )
+        return Mixture(
+            data,
+            self.factor,
+            self.kernel,
+            weights,
+            scales,
+            self.tolerance,
+            True,
+            self.cache is not None,
+        )
+
+    def _principal(self, query: Tensor) -> tuple[Tensor, bool]:
+        """Wide (M, D) queries in the period nearest the data, and whether any had to move."""
+        wide = query[0].to(self.start.dtype)
+        if all(axis.period is None for axis in self.support.axes):
+            return wide, False
+        periodic = Support(
+            tuple(axis._replace(low=-math.inf, high=math.inf) for axis in self.support.axes)
+        )
+        folded = periodic.fold(wide, self.window)
+        return folded, not torch.equal(folded, wide)
+
+    def _images(self, query: Tensor, log_sum: Tensor) -> Iterator[Images]:
+        kernel, dim = named_kernel(self.kernel), query.shape[1]
+        lengths = query.new_tensor([axis.length for axis in self.support.axes])
+        # Wide kernels have many images of like size, and all those left out must not matter together.
+        margin = math.log(30 / self.tolerance) + float((self.widest / lengths).log1p().sum())
+        peak = (
+            math.log(self.data.shape[1])
+            if self.weights is None
+            else float(self.weights.sum().log())
+        )
+        peak -= 0 if self.scales is None else dim * float(self.scales.min().log())
+        depth = (peak - log_sum.detach().to(query.dtype)).clamp(0, 1e30) + margin
+        usable = query.isfinite().all(1) & ~self.support.outside(query.to(self.data.dtype))
+        reach = reach_for_depth(kernel, depth).masked_fill(~usable, math.nan)
+        if not usable.any():
+            return
+        # However faint the sum, an image much farther along one axis than the query itself adds nothing.
+        farthest = float(reach[usable].max())
+        extra = 2 * margin if kernel is GAUSSIAN else (margin + 2) * (2 * farthest + margin + 2)
+        limits = (((lengths / self.narrowest).square() + extra).sqrt()).tolist()
+        limits = [math.inf] * dim if self.factor.ndim == 3 and dim > 1 else limits
+        rows = usable.nonzero()[:, 0]
+        add_gaps = self.factor.ndim == 2 and not kernel.max_norm
+        for part in self.support.images(
+            query[rows], reach[rows], self.box, self.widest, limits, add_gaps
+        ):
+            yield part._replace(owner=rows[part.owner])
+
+    def log_sum(
+        self, query: Tensor, exclude: Tensor | None = None, baseline: Tensor | None = None
+    ) -> Tensor:
+        principal, moved = self._principal(query)
+        plain = self._moved
+        if moved:
+            total = plain.log_sum(principal[None].to(plain.data.dtype), exclude)[0]
+        else:
+            total = super().log_sum(query, exclude)[0]
+        total = total.to(principal.dtype)
+        for owner, coords, _ in self._images(principal, total):
+            left_out = None if exclude is None else exclude[:, owner]
+            more = plain.log_sum(
+                coords[None].to(plain.data.dtype), left_out, total.detach()[None, owner]
+            )[0]
+            unit = total.detach().scatter_reduce(0, owner, more.detach().to(total.dtype), "amax")
+            unit = unit.nan_to_num(0.0, 0.0, 0.0)
+            total = (
+                log_of_sum((total - unit).exp().index_add(0, owner, (more - unit[owner]).exp()))
+                + unit
+            )
+        return total.masked_fill(self.support.outside(query[0]), -math.inf)[None]
+
+    def local_sums(self, query: Tensor) -> Tensor:
+        principal, plain = self._principal(query)[0], self._moved
+        sums = plain.local_sums(principal[None].to(plain.data.dtype))[0]
+        for owner, coords, signs in self._images(
+            principal, sums[:, LOG_UNIT] + sums[:, TOTAL].log()
+        ):
+            more = plain.local_sums(coords[None].to(plain.data.dtype))[0]
+            more[:, FIRST:] *= signs
+            unit = sums[:, LOG_UNIT].scatter_reduce(0, owner, more[:, LOG_UNIT], "amax")[:, None]
+            added = more[:, TOTAL:] * (more[:, :TOTAL] - unit[owner]).exp()
+            kept = sums[:, TOTAL:] * (sums[:, :TOTAL] - unit).exp()
+            sums = torch.cat([unit, kept.index_add_(0, owner, added)], 1)
+        return sums[None]
+
+    def fold(self, points: Tensor) -> Tensor:
+        return self.support.fold(points.to(self.start.dtype), self.start).to(points.dtype)
+
+
+def mixture_type(support: Support | None) -> Any:
+    """What builds a mixture on this support."""
+    return Mixture if support is None else functools.partial(FoldedMixture, support)
