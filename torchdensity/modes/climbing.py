@@ -11,6 +11,8 @@ from torchdensity.functional.mean_shift import in_data_units, shift_at
 
 STEP_TOLERANCE = 1e-3  # in bandwidths, as in scikit-learn
 _POLISH_TOLERANCE = 1e-8
+# Ground this flat, in nats per bandwidth, is a ridge: following it would only find rounding noise.
+LEVEL_SLOPE = 1e-4
 _POLISH_STEPS = 2000
 _LONGEST_POLISH_STEP = 0.1
 _NUDGE = 0.02
@@ -87,7 +89,9 @@ def polish(mixture: Mixture, candidates: Tensor) -> Climb:
         )
         stuck, taken = (trial == ends[active]).all(1), active[kept]
         ends[taken], gradient[taken], strength[taken] = trial[kept], after[kept], height[kept]
-        active = active[(gradient[active].norm(dim=1) > tolerance) & ~stuck]
+        slope = gradient[active].norm(dim=1)
+        level = (slope < LEVEL_SLOPE) & (curvature.abs() < 10 * LEVEL_SLOPE * step.square().sum(1))
+        active = active[(slope > tolerance) & ~stuck & ~level]
     return Climb(
         ends,
         strength,

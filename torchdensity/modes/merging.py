@@ -8,12 +8,12 @@ from torch import Tensor
 
 from torchdensity.functional.density import Mixture
 from torchdensity.functional.probability import axes_of
+from torchdensity.modes.climbing import LEVEL_SLOPE
 from torchdensity.pairwise.neighbors import nearest
 
 _BLOCK = 1024
 _RIDGE_REACH = 1.5
 _RIDGE_NEIGHBOURS = 7
-_LEVEL_WITHIN = 1e-6
 
 
 def in_bandwidths(mixture: Mixture, points: Tensor) -> Tensor:
@@ -79,7 +79,7 @@ def join_ridges(points: Tensor, strength: Tensor) -> Tensor:
         )
     )
     linked = (distances < _RIDGE_REACH) & (
-        (strength[rows] - strength[:, None]).abs() < _LEVEL_WITHIN
+        (strength[rows] - strength[:, None]).abs() < 2 * _RIDGE_REACH * LEVEL_SLOPE
     )
     one, other = linked.nonzero()[:, 0], rows[linked]
     while (groups[one] != groups[other]).any():

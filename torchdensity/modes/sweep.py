@@ -8,6 +8,7 @@ from torchdensity.modes.search import Landscape
 
 _RATIO = 2 ** (1 / 8)
 _PLATEAU_STEPS = 4
+_NOISE_STEPS = 8
 _MAX_STEPS = 120
 _COVERED = 0.98
 
@@ -44,13 +45,22 @@ def clustering_factor(
         if counts[-1] > max(1, len(seeds) / 2.5):
             start = step + 1
         elif counts[-1] != counts[start]:
-            if step - start >= _PLATEAU_STEPS:
+            # Among few points, chance modes last longer.
+            if step - start >= _PLATEAU_STEPS * (1 if len(seeds) >= 35 * counts[start] else 2):
                 counts.pop()
                 break
             start = step
         elif step - start >= 3 * _PLATEAU_STEPS:
             break
     plateau = range(min(start, len(counts) - 1), len(counts))
+    # Clusters joined by a thin bridge merge soon after they emerge. So a brief plateau counts too, if
+    # it is past the widths where noise makes modes and is not much finer than the lasting one.
+    for step in range(_NOISE_STEPS, plateau[0]):
+        if (
+            counts[step] in counts[step - 1 : step + 2 : 2]
+            and counts[step] < 1.5 * counts[plateau[0]]
+        ):
+            return float(_RATIO**step)
     # Clear of the plateau's first step, and late enough for the stragglers to have joined.
     fewest = min(totals[step] for step in plateau)
     joined = next(step for step in plateau if totals[step] == fewest)

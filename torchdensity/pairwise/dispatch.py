@@ -14,6 +14,8 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from torchdensity.pairwise.grid.design import SPEEDS
+from torchdensity.pairwise.grid.routing import could_pay, grid_sum
 from torchdensity.pairwise.problem import Problem
 
 BACKENDS = ("torch", "numba", "triton")
@@ -31,7 +33,7 @@ class Pass:
     """One run of a reduction, as :func:`record_passes` reports it."""
 
     backend: str
-    method: str
+    method: str  # "pairs" or "grid"
     queries: int
     points: int
 
@@ -138,6 +140,21 @@ def run_kernel_sum(problem: Problem) -> Tensor:
     backend = choose_backend(
         problem.scale, variant, work, problem.kernel.built_in, problem.moments > 0
     )
-    report(backend, "pairs", batch * queries, points)
-    sums: Tensor = backend_module(backend, "sum").kernel_sum(problem)
-    return sums
+
+    def exact(part: Problem) -> Tensor:
+        report(backend, "pairs", batch * part.shape[1], part.shape[2])
+        return backend_module(backend, "sum").kernel_sum(part)
+
+    speeds = SPEEDS["cuda" if problem.scale.is_cuda else "numba" if backend == "numba" else "torch"]
+    if not could_pay(problem, speeds):
+        return exact(problem)
+    # On a GPU the lattice loops are plain torch too: they are bound by memory, not arithmetic.
+    lattice_backend = "numba" if backend == "numba" else "torch"
+    loops = backend_module(lattice_backend, "grid")
+    return grid_sum(
+        problem,
+        loops,
+        speeds,
+        exact,
+        lambda served: report(lattice_backend, "grid", served, points),
+    )

@@ -48,12 +48,16 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
-def run_in_chunks(work: Callable[[int, int], object], count: int, seconds: float) -> None:
+def run_in_chunks(
+    work: Callable[[int, int], object], count: int, seconds: float, most_threads: int = 1024
+) -> None:
     """Call ``work(start, stop)`` over ``range(count)``, which takes one core about ``seconds``."""
     if seconds < 2 * _WORTH_A_THREAD_SECONDS or count <= 1:
         work(0, count)
         return
-    threads = min(torch.get_num_threads(), count, int(seconds / _WORTH_A_THREAD_SECONDS))
+    threads = min(
+        torch.get_num_threads(), most_threads, count, int(seconds / _WORTH_A_THREAD_SECONDS)
+    )
     each = max(1, min(_CHUNKS_PER_THREAD, int(seconds / threads / _SHORTEST_CHUNK_SECONDS)))
     size = -(-count // max(threads * each, int(seconds / _CHUNK_SECONDS)))
     starts = itertools.count(0, size)

@@ -31,10 +31,10 @@ LANE_BYTES = _lane_bytes()
 
 
 class Lanes(types.Type):
-    def __init__(self, dtype: Any) -> None:
+    def __init__(self, dtype: Any, count: int | None = None) -> None:
         self.dtype = dtype
-        self.count = LANE_BYTES * 8 // dtype.bitwidth
-        super().__init__(f"Lanes({dtype})")
+        self.count = count or LANE_BYTES * 8 // dtype.bitwidth
+        super().__init__(f"Lanes({dtype}, {self.count})")
 
 
 @register_model(Lanes)
@@ -283,16 +283,21 @@ def spread(context: Any, source: Any, value: Any) -> Any:
     return lanes(source, source.dtype), generate
 
 
+def _generate_load(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    kind = context.get_value_type(signature.return_type)
+    address = _vector_address(builder, values[0], values[1], kind.element, kind.count)
+    return builder.load(address, align=4, typ=kind)
+
+
 @intrinsic
 def load(context: Any, source: Any, offset: Any) -> Any:
-    lanes = Lanes(source.dtype)
+    return Lanes(source.dtype)(source, types.intp), _generate_load
 
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        kind = context.get_value_type(lanes)
-        address = _vector_address(builder, values[0], values[1], kind.element, kind.count)
-        return builder.load(address, align=4, typ=kind)
 
-    return lanes(source, types.intp), generate
+@intrinsic(prefer_literal=True)
+def load_some(context: Any, source: Any, offset: Any, count: Any) -> Any:
+    """Lanes of another, constant, length."""
+    return Lanes(source.dtype, count.literal_value)(source, types.intp, count), _generate_load
 
 
 @intrinsic
@@ -302,7 +307,7 @@ def store(context: Any, target: Any, offset: Any, lanes: Any) -> Any:
         address = _vector_address(builder, values[0], values[1], kind.element, kind.count)
         builder.store(values[2], address, align=4)
 
-    return types.void(target, types.intp, Lanes(target.dtype)), generate
+    return types.void(target, types.intp, Lanes(target.dtype, lanes.count)), generate
 
 
 @intrinsic
@@ -329,22 +334,24 @@ def any_above(context: Any, left: Any, right: Any) -> Any:
     return types.boolean(left, left), generate
 
 
-def _across_lanes(combine: Callable[[Traced, Traced], Traced]) -> Any:
+def _across_lanes(operation: str) -> Any:
     def reduce(context: Any, lanes: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            value, count, word = values[0], lanes.count, ir.IntType(32)
-            while count := count // 2:
-                picks = (ir.VectorType(word, count)(list(range(s, s + count))) for s in (0, count))
-                halves = [builder.shuffle_vector(value, value, pick) for pick in picks]
-                value = combine(*(Traced(builder, half) for half in halves)).value
-            return builder.extract_element(value, word(0))
+            element = values[0].type.element
+            operands = [element(-0.0), values[0]] if operation == "fadd" else [values[0]]
+            kind = ir.FunctionType(element, [operand.type for operand in operands])
+            name = f"llvm.vector.reduce.{operation}.v{lanes.count}f{lanes.dtype.bitwidth}"
+            function = cgutils.get_or_insert_function(builder.module, kind, name)
+            return builder.call(
+                function, operands, fastmath=["reassoc" if operation == "fadd" else "nnan"]
+            )
 
         return lanes.dtype(lanes), generate
 
     return intrinsic(reduce)
 
 
-largest, lane_sum = _across_lanes(xp.maximum), _across_lanes(operator.add)
+largest, lane_sum = _across_lanes("fmax"), _across_lanes("fadd")
 
 
 @intrinsic

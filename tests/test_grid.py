@@ -1,0 +1,145 @@
+"""The lattice layer meets the same contract, and leaves what it cannot certify to the exact path."""
+
+import math
+
+import pytest
+import torch
+from brute_force import assert_meets_contract, clusters, random_bandwidth
+from conftest import INTERPRETED
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from test_gradients import check_gradients
+
+import torchdensity as td
+from torchdensity.functional import kde_log_prob
+from torchdensity.pairwise.grid import design
+
+pytestmark = pytest.mark.skipif(INTERPRETED, reason="the lattice has no Triton kernel")
+
+
+@pytest.fixture
+def eager_grid(monkeypatch):
+    """Makes pairs look slow, so that small jobs go to the lattice."""
+    for name, speeds in design.SPEEDS.items():
+        monkeypatch.setitem(design.SPEEDS, name, speeds._replace(pair=1e-3, tap=1e-9, node=1e-6))
+
+
+def served(passes, method):
+    return sum(p.queries for p in passes if p.method == method)
+
+
+@settings(max_examples=25)
+@given(
+    seed=st.integers(0, 999),
+    dim=st.integers(1, 3),
+    kind=st.sampled_from(["scalar", "diagonal", "full"]),
+    shape=st.sampled_from(["one point", "clusters", "distant", "cauchy"]),
+    extras=st.sets(st.sampled_from(["weights", "exclude"])),
+)
+def test_random_problems(backend, eager_grid, dtype, seed, dim, kind, shape, extras):
+    torch.manual_seed(seed)
+    data = clusters(200, dim, dtype, groups=2, apart={"distant": 1e5}.get(shape, 3))
+    data = data.cauchy_() if shape == "cauchy" else data * 0 + 1e3 if shape == "one point" else data
+    rows = torch.randint(200, (300,))
+    query = data[rows] + torch.randn(300, dim, dtype=dtype) * torch.rand(300, 1) ** 2 * 9
+    values = {"weights": (6 * torch.randn(200, dtype=dtype)).exp(), "exclude": rows}
+    bandwidth, options = random_bandwidth(kind, dim, 1.0), {name: values[name] for name in extras}
+    with td.record_passes() as passes:
+        actual = kde_log_prob(query, data, bandwidth, **options)
+    assert served(passes, "grid") > 50
+    assert_meets_contract(actual, query, data, bandwidth, **options)
+
+
+@pytest.mark.parametrize("dim", [1, 2, 3])
+@pytest.mark.parametrize("rtol", [None, 1e-2])
+@pytest.mark.parametrize("choice", range(6))
+def test_every_stencil_holds_against_a_single_point(
+    backend, eager_grid, dtype, monkeypatch, dim, rtol, choice
+):
+    """The worst case: nothing averages out, and the whole sum comes from one distance."""
+    monkeypatch.setattr(
+        "torchdensity.pairwise.grid.routing.stencils",
+        lambda *a: design.stencils(*a)[max(choice, 3 * (dim == 3)) :][:1],
+    )
+    data = torch.rand(1, dim, dtype=dtype).expand(2, dim)
+    query = (
+        torch.nn.functional.normalize(torch.randn(400, dim, dtype=dtype)) * torch.rand(400, 1) * 8
+    )
+    with td.record_passes() as passes:
+        actual = kde_log_prob(query, data, 1.0, rtol=rtol)
+    assert served(passes, "grid") > 200
+    assert_meets_contract(actual, query, data, 1.0, rtol=rtol)
+
+
+@pytest.mark.parametrize("kind", ["scalar", "diagonal", "full"])
+@pytest.mark.parametrize("dim", [1, 2, 3])
+@pytest.mark.parametrize("exclude", [False, True])
+def test_gradients(backend, eager_grid, kind, dim, exclude):
+    data, rows = torch.randn(150, dim), torch.randint(150, (60,))
+    query = data[rows] + 0.3 * torch.randn(60, dim)
+    query[0] += 12
+    with td.record_passes() as passes:
+        check_gradients(
+            query,
+            data,
+            random_bandwidth(kind, dim, 0.6),
+            exclude=rows if exclude else None,
+            weights=torch.rand(150) + 0.1,
+        )
+    assert served(passes, "grid") > 50
+
+
+def test_an_isolated_point_under_leave_one_out_goes_to_the_exact_path(backend, eager_grid):
+    data = torch.cat([torch.randn(300, 1), torch.tensor([[5.5]])])
+    with td.record_passes() as passes:
+        actual = td.KernelDensity(0.3).fit(data).loo_log_prob()
+    assert 1 <= served(passes, "pairs") < 10
+    assert_meets_contract(actual, data, data, 0.3, exclude=torch.arange(301))
+
+
+def test_bounds_on_the_lattice(backend, eager_grid):
+    data, query = torch.rand(300, 1), torch.rand(300, 1) * 2
+    actual = td.KernelDensity(0.05, bounds=(0, None)).fit(data)(query) - math.log(2)
+    assert_meets_contract(actual, query, torch.cat([data, -data]), 0.05)
+
+
+def test_a_model_reuses_its_lattice_until_it_changes(backend, eager_grid, monkeypatch):
+    from torchdensity.pairwise.grid import lattice
+
+    builds, smooth = [], lattice._smooth
+    monkeypatch.setattr(lattice, "_smooth", lambda *a: builds.append(1) or smooth(*a))
+    data = torch.randn(400, 2)
+    kde = td.KernelDensity(0.5).fit(data[:200])
+    kde(data), kde(data[:5])
+    assert len(builds) == 1
+    assert_meets_contract(kde.partial_fit(data[200:])(data), data, data, 0.5)
+    assert len(builds) == 2
+
+
+@pytest.mark.parametrize("name", ["blob", "cauchy", "california_lonlat.csv", "diamonds.csv"])
+def test_large_jobs_choose_the_lattice_themselves(reference, name):
+    if name.endswith(".csv"):
+        data = torch.tensor(reference(name)[:, :3], dtype=torch.float32)
+    else:
+        data = torch.randn(200_000, 2) if name == "blob" else torch.empty(200_000, 2).cauchy_()
+    width = torch.tensor(0.15) if name == "cauchy" else td.KernelDensity().fit(data).bandwidth_
+    with td.record_passes() as passes:
+        actual = td.KernelDensity(width).fit(data)(data + width)
+    assert served(passes, "grid") > 0.8 * len(data)
+    rows = torch.cat([actual.argsort()[:20], torch.randint(len(data), (30,))])
+    assert_meets_contract(actual[rows], data[rows] + width, data, width)
+
+
+def test_loo_and_mean_shift_gain_without_changing(monkeypatch):
+    data = clusters(20_000, 2, groups=3)
+    with td.record_passes() as passes:
+        width, labels = (
+            td.KernelDensity("loo").fit(data).bandwidth_,
+            td.MeanShift(1.0).fit(data).labels_,
+        )
+    assert served(passes, "grid") > served(passes, "pairs")
+    monkeypatch.setattr("torchdensity.pairwise.dispatch.could_pay", lambda *_: False)
+    torch.testing.assert_close(
+        td.KernelDensity("loo").fit(data).bandwidth_, width, rtol=0.01, atol=0
+    )
+    assert torch.equal(td.MeanShift(1.0).fit(data).labels_, labels)
