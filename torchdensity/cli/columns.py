@@ -68,6 +68,8 @@ def numeric_columns(source: Source, taken: Collection[int] = ()) -> list[int]:
             tallies[column] += cells.count_numbers(batch[column], source.notation)
     worded = {c for c, (numbers, filled) in tallies.items() if 2 * numbers >= filled > 0}
     chosen = [c for c in free if c in worded or cells.is_number(source.types[c])]
+    if not chosen and text and not any(filled for _, filled in tallies.values()):
+        raise ValueError(f"{source.path} has a header but no values under it")
     if not chosen:
         raise ValueError(
             f"{source.path} has no numbers under {listed(source.names)}. "

@@ -121,8 +121,9 @@ class TextSource(Source):
         )
 
     def _pieces(self, columns: list[int], rows: int) -> Iterator[list[Any]]:
-        self.empty_rows = 0
+        self.empty_rows, last_cell = 0, ""
         for block in self._blocks():
+            last_cell = block.columns[-1][-1].as_py() if len(block) else last_cell
             if pc.any(_blank(block.column(0))).as_py():
                 empty = functools.reduce(pc.and_, map(_blank, block.columns))
                 if self._options.drop_empty_rows:
@@ -130,6 +131,13 @@ class TextSource(Source):
                 else:
                     self.empty_rows += empty.true_count
             yield [block.column(column) for column in columns]
+        # Arrow lets a quote that never closes swallow the rest of the file.
+        lines = last_cell.strip().splitlines()
+        if len(lines) > 1 and lines[-1].count(self._layout.separator) >= len(self.names) - 1:
+            raise ValueError(
+                f"{self.path}: the quote before {quoted(lines[0])} is left open, so the rows after "
+                "it are read as one cell; close it"
+            )
 
 
 def _blank(cells: Any) -> Any:

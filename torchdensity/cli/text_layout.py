@@ -63,7 +63,10 @@ def _first_lines(path: Path, options: TextOptions) -> list[str]:
                         f"{path} has a line over the limit of {MAX_LINE_BYTES:,} bytes"
                     )
                 if "\0" in line:
-                    raise UnicodeError
+                    raise ValueError(
+                        f"{path} holds NUL bytes, so it is binary, damaged or UTF-16; "
+                        "for the last, pass --encoding utf-16-le"
+                    )
                 lines.append(line.removeprefix("\ufeff"))
                 size += len(line)
                 if len(lines) == _SAMPLE_LINES or size > 2 * MAX_LINE_BYTES:
