@@ -49,6 +49,8 @@ def _find_roles(
     if labels and labels[0] in features:
         raise ValueError(f"column {label!r} is in both --label and --columns; choose one")
     features = features or numeric_columns(source, {*labels, *weights, *kept})
+    # A model finds its features by name, so each name must be the only one of its kind.
+    find_columns(source, [source.names[column] for column in features], "as a feature")
     check_size(source.row_count or 0, len(features), str(source.path))
     return _Roles(features, labels, weights)
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from torchdensity.cli.models import Scorer
-from torchdensity.distributed import Peers, RankError
+from torchdensity.distributed.peers import Peers, RankError
 
 
 def launched() -> bool:

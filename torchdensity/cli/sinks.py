@@ -54,7 +54,10 @@ class _TextWriter:
             include_header=False, delimiter=self._separator, quoting_style=quoting
         )
         lines = io.BytesIO()
-        pyarrow.csv.write_csv(pa.table(columns, table.column_names), lines, options)
+        # Arrow writes uninitialised memory for a table that starts with an empty chunk.
+        for batch in pa.table(columns, table.column_names).to_batches():
+            if len(batch):
+                pyarrow.csv.write_csv(batch, lines, options)
         lone_gaps = len(columns) == 1 and columns[0].null_count
         # Readers skip an empty line, which would shift every later row.
         self._file.write(
