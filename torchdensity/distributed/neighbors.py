@@ -27,7 +27,7 @@ class _MergedSearch:
         self._peers, self._cosine = peers, cosine
         self._first_row, self._total = sum(sizes[: peers.rank]), sum(sizes)
         self._size = len(data)
-        self._prepared = functools.cache(lambda dtype: (data.to(dtype)[None], {}))
+        self._prepared: Any = functools.cache(lambda dtype: (data.to(dtype)[None], {}))
 
     def __call__(self, query: Tensor, k: int, exclude: None) -> tuple[Tensor, Tensor]:
         check_neighbor_count(k, "n_neighbors", self._total)
