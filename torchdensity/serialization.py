@@ -27,9 +27,8 @@ class ModelFileError(ValueError):
     """The file is not a model that this version can load."""
 
 
-@contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """An empty draft beside ``path``, which takes its place only if the block succeeds."""
+def check_destination(path: str | os.PathLike[str]) -> Path:
+    """The file that writing to ``path`` would replace, past any links."""
     target = Path(os.path.realpath(path))
     if target.exists() and not target.is_file():
         raise ValueError(f"cannot write {path}: it is a folder or a device, not a file")
@@ -39,9 +38,16 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         target.exists() and not os.access(target, os.W_OK)
     ):
         raise PermissionError(f"cannot write {path}: it, or its folder, is read-only")
+    return target
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """An empty draft beside ``path``, which takes its place only if the block succeeds."""
+    target = check_destination(path)
     # A folder, so that whatever a writer leaves beside its file is removed too.
     with tempfile.TemporaryDirectory(prefix=".torchdensity-", dir=target.parent) as folder:
-        draft = Path(folder) / target.name
+        draft = Path(folder) / Path(path).name
         draft.touch()
         mode = (target if target.exists() else draft).stat().st_mode
         yield draft

@@ -18,7 +18,7 @@ from torchdensity.cli.results import report, result_schema
 from torchdensity.cli.sinks import result_table
 from torchdensity.cli.sources import Source, open_table
 from torchdensity.progress import progress_bar
-from torchdensity.serialization import replacing, save
+from torchdensity.serialization import check_destination, save
 from torchdensity.tensors import check_size
 
 
@@ -129,11 +129,10 @@ def fit(
     estimator = estimator or ("kde-classifier" if label else "kde")
     model = build(estimator, take_arguments(options), device)
     _check_roles(model, estimator, label, weight)
-    # Opened first, so that an output that cannot be written is found before a long fit.
-    with replacing(out) as draft:
-        source = open_table(table, **options)
-        complete = _fit(model, source, _find_roles(source, columns, label, weight, []), dtype)
-        save(model, draft)
+    check_destination(out)
+    source = open_table(table, **options)
+    complete = _fit(model, source, _find_roles(source, columns, label, weight, []), dtype)
+    save(model, out)
     if left_out := int((~complete).sum()):
         note(f"Left out {counted(left_out, 'row')} with a missing value.")
     _describe(model)

@@ -98,7 +98,7 @@ class TextSource(Source):
         try:
             with pyarrow.csv.open_csv(self.path.absolute(), reading, parsing, as_text) as reader:
                 yield from reader
-        except (pa.ArrowInvalid, UnicodeError) as error:
+        except (OSError, pa.ArrowInvalid, UnicodeError) as error:
             if ragged:
                 raise self._ragged(ragged[0]) from None
             if isinstance(error, UnicodeError) or "UTF8" in str(error):
@@ -164,8 +164,11 @@ class ParquetSource(Source):
     def _pieces(self, columns: list[int], rows: int) -> Iterator[list[Any]]:
         names = [self.names[column] for column in columns]
         with self._open() as file:
-            for piece in file.iter_batches(min(rows, 2**17), columns=names):
-                yield [piece.column(name) for name in names]
+            try:
+                for piece in file.iter_batches(min(rows, 2**17), columns=names):
+                    yield [piece.column(name) for name in names]
+            except (OSError, pa.ArrowInvalid) as error:
+                raise ValueError(f"{self.path} is damaged: {str(error).strip()}") from None
 
 
 class ArraySource(Source):

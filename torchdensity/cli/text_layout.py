@@ -74,6 +74,8 @@ def _first_lines(path: Path, options: TextOptions) -> list[str]:
             return lines
     except UnicodeError:
         raise wrong_encoding(path, options.encoding) from None
+    except OSError as error:
+        raise OSError(f"cannot read {path}: {error}") from None
     except LookupError:
         raise ValueError(f"--encoding {options.encoding} is not a known encoding") from None
 
