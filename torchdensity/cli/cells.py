@@ -53,6 +53,9 @@ def _trimmed(cells: Any, words: tuple[str, ...], notation: Notation) -> Any:
 
 def count_numbers(cells: Any, notation: Notation) -> tuple[int, int]:
     """How many text cells look like numbers, and how many hold anything."""
+    with suppress(pa.ArrowInvalid):
+        filled = int((~np.isnan(cells.cast(pa.float64()).to_numpy())).sum())
+        return filled, filled
     cells = _trimmed(cells, MISSING_NUMBERS, notation)
     numbers = pc.sum(pc.match_substring_regex(cells, NUMBER_LIKE)).as_py() or 0
     return numbers, len(cells) - cells.null_count
