@@ -49,13 +49,15 @@ class Source(ABC):
         columns = sorted(set(columns))
         rows = rows or _BATCH_CELLS // max(2, len(columns))
         schema = pa.schema([(str(column), self.types[column]) for column in columns])
-        held, first_row = schema.empty_table(), 1
+        held, first_row, fresh_bytes = schema.empty_table(), 1, 0
         for piece in self._pieces(columns, rows):
-            held = pa.concat_tables([held, pa.table(piece, schema=schema)])
-            while len(held) >= rows or (len(held) and held.nbytes > _BATCH_BYTES):
+            fresh = pa.table(piece, schema=schema)
+            held = pa.concat_tables([held, fresh])
+            fresh_bytes += fresh.get_total_buffer_size()
+            while len(held) >= rows or (len(held) and fresh_bytes > _BATCH_BYTES):
                 batch, held = held.slice(0, rows), held.slice(min(rows, len(held)))
                 yield first_row, dict(zip(columns, batch.columns, strict=True))
-                first_row += len(batch)
+                first_row, fresh_bytes = first_row + len(batch), 0
         if len(held) or first_row == 1:
             yield first_row, dict(zip(columns, held.columns, strict=True))
 
