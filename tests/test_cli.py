@@ -81,6 +81,13 @@ def test_spherical():
     np.testing.assert_allclose(scores["log_density"], np.log(expected))
 
 
+def test_latitude_and_longitude():
+    Path("t.csv").write_text("lon,lat\n179,0\n-179,0\n")
+    scores = scored("--estimator spherical --columns lat,lon --degrees true --bandwidth 1")
+    expected = (np.e + np.exp(np.cos(np.radians(2)))) / (8 * np.pi * np.sinh(1))
+    np.testing.assert_allclose(scores["log_density"], np.log(expected))
+
+
 def test_kernel_classifier():
     scores = scored("--label kind --weight w --bandwidth 3")
     assert list(scores) == ["class", "probability_high", "probability_low"]
@@ -154,7 +161,8 @@ def test_the_example_configs():
     assert list(pd.read_csv("s.csv")) == ["id", "log_density", "p_value"]
     run(f"fit t.csv --config {CONFIGS}/fit-classifier.toml --out model")
     assert list(load("model").predict(points[[0, -1]])) == ["a", "b"]
-    assert "Found 2 clusters" in run(f"cluster t.csv --config {CONFIGS}/cluster.toml --out c.csv")
+    run(f"cluster t.csv --config {CONFIGS}/cluster.toml --bandwidth 3 --out c.csv")
+    assert pd.read_csv("c.csv").groupby("cluster")["id"].min().isin([0, 30]).tolist() == [True] * 2
 
 
 @pytest.mark.parametrize(

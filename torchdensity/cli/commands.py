@@ -95,7 +95,14 @@ def score(**given: Any) -> None:
 @_features
 @_weight
 @options.argument_options(
-    "bandwidth", "kernel", "assign", "bin_seeding", "min_bin_freq", "cluster_all", "max_iter"
+    "bandwidth",
+    "kernel",
+    "period",
+    "assign",
+    "bin_seeding",
+    "min_bin_freq",
+    "cluster_all",
+    "max_iter",
 )
 @options.device_option
 @options.table_options

@@ -37,6 +37,7 @@ ARGUMENT_HELP = {
     "adaptive": "true gives each point its own scale.",
     "bounds": "Support per column, as [[0,null],[0,1]].",
     "period": "Period per column, as none,360.",
+    "degrees": "Spherical: true reads the columns as latitude, longitude.",
     "rtol": "Allowed error in log density.",
     "random_state": "Seed.",
     "bins": "Histogram: a count, one per column, edges, or a rule.",
