@@ -1,0 +1,257 @@
+"""Histogram density estimation."""
+
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchdensity.binning.axes import Axis, all_edges, describe, from_description, union
+from torchdensity.binning.grid import Grid
+from torchdensity.binning.layout import fitted_axes, grown_axes
+from torchdensity.binning.tally import Heights, Tally, tally_points
+from torchdensity.estimators.base import fitting
+from torchdensity.estimators.density import DensityEstimator, sample_shape, sample_weights
+from torchdensity.estimators.growth import Appender
+from torchdensity.tensors import widest_float
+
+_MAX_CELLS_SHOWN_DENSE = 2**24
+
+
+class OutsideRangeWarning(UserWarning):
+    """Some points lay outside a histogram's range or edges."""
+
+
+class HistogramDensity(DensityEstimator):
+    """Histogram density estimate: p(x) = n_i / (N V_i) in the bin i that holds x.
+
+    N is the total inside the bins, so the density integrates to 1; ``n_outside_`` has the rest.
+
+    Args:
+        bins: a number of equal bins, increasing edges, or one of NumPy's rules: "auto", "fd",
+            "doane", "scott", "stone", "rice", "sturges" or "sqrt". Or one of these for each axis.
+        range: (low, high), or that or None for each axis. An axis with neither range nor edges
+            spans the data, and gains bins when ``partial_fit`` needs them.
+
+    >>> histogram = HistogramDensity(bins=2, range=(0, 4)).fit([0.0, 1.0, 1.5, 4.0])
+    >>> histogram.counts_
+    tensor([3, 1])
+    >>> np.exp(histogram.score_samples([1.0, 3.0, 5.0]))
+    array([0.375, 0.125, 0.   ])
+    """
+
+    _tensors = ("_precision", "_cells", "_totals")
+    _facts = ("_grid", "n_outside_")
+
+    bins: Any
+    range: Any
+
+    n_outside_: float
+    _grid: Grid
+    _precision: Tensor  # empty; carries the data's type through .to()
+    _cells: Tensor | None
+    _totals: Tensor
+
+    def __init__(self, bins: Any = "auto", range: Any = None) -> None:
+        super().__init__(bins=bins, range=range)
+
+    @fitting
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Choose the bins and count (N, D) or (N,) data; ``y`` is ignored."""
+        return self._start(X, sample_weight, streaming=False)
+
+    @fitting
+    def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Count more rows. The first batch fixes the bins' origin and width."""
+        if not self.__sklearn_is_fitted__():
+            return self._start(X, sample_weight, streaming=True)
+        points, _ = self._training_points(X, appending=True)
+        weights = _weights(sample_weight, points, allow_all_zero=True)
+        axes, offsets = grown_axes(self._grid.axes, _counted(points, weights))
+        grid = Grid(axes)
+        new, outside = tally_points(grid, points, weights)
+        _report_outside(outside, weights, stacklevel=4)
+        self._add(self._tally().within(grid, offsets), new, outside, points.dtype)
+        return self
+
+    @fitting
+    def merge(self, other: "HistogramDensity") -> Self:
+        """Add the counts of a histogram whose edges line up with these, widening to hold both."""
+        if not isinstance(other, HistogramDensity):
+            raise TypeError(f"other must be a HistogramDensity, got {type(other).__name__}")
+        other._require_fitted()
+        if not self.__sklearn_is_fitted__():
+            device = (self if self._moved else other)._placement.device
+            state = {name: getattr(other, name) for name in (*self._facts, *self._COMMON_FACTS)}
+            tensors = {name: getattr(other, name) for name in self._tensors}
+            copies = {k: t if t is None else t.to(device, copy=True) for k, t in tensors.items()}
+            self._commit(device, **state, **copies)
+            return self
+        self._check_features(other.n_features_in_, "other")
+        names = self._feature_names, other._feature_names
+        if None not in names and names[0] != names[1]:
+            raise ValueError(f"other has the columns {names[1]}, but this histogram has {names[0]}")
+        axes, own_offsets, offsets = _aligned(self._grid.axes, other._grid.axes)
+        grid = Grid(axes)
+        if any(h.n_outside_ and h._grid.shape != grid.shape for h in (self, other)):
+            raise ValueError(
+                "merging would widen a histogram that left points outside its range, and the "
+                "new bins would lack them; give both the same range"
+            )
+        theirs = other._tally().within(grid, offsets).sparse().to(self._placement.device)
+        ours = self._tally().within(grid, own_offsets)
+        self._add(ours, theirs, other.n_outside_, other._precision.dtype)
+        return self
+
+    def _start(self, X: Any, sample_weight: Any, streaming: bool) -> Self:
+        points, facts = self._training_points(X)
+        weights = _weights(sample_weight, points, allow_all_zero=False)
+        counted = _counted(points, weights)
+        grid = Grid(fitted_axes(self.bins, self.range, counted, _holds_integers(X), streaming))
+        tally, outside = tally_points(grid, points, weights)
+        _report_outside(outside, weights, stacklevel=5)
+        self._keep(tally.stored(), outside, points.dtype, **facts)
+        return self
+
+    def _add(self, old: Tally, new: Tally, outside: float, dtype: torch.dtype) -> None:
+        appender, tidy_rows = self._cache.get("appender") or (Appender(), len(self._totals))
+        if old.cells is None or new.cells is None:
+            tally = Tally(new.grid, new.add_to(old.dense().totals))
+        else:
+            totals = appender.extend("totals", old.totals, new.totals)
+            tally = Tally(new.grid, totals, appender.extend("cells", old.cells, new.cells))
+            # Repeated cells are added up only when the list has doubled, so a stream stays linear.
+            if len(totals) > 2 * tidy_rows or old.totals is not self._totals:
+                tally = tally.stored()
+                appender, tidy_rows = Appender(), len(tally.totals)
+        self._keep(tally, self.n_outside_ + outside, torch.promote_types(self._dtype(), dtype))
+        self._cache["appender"] = (appender, tidy_rows)
+
+    def _keep(self, tally: Tally, outside: float, dtype: torch.dtype, **facts: Any) -> None:
+        self._commit(
+            tally.totals.device,
+            _grid=tally.grid,
+            _totals=tally.totals,
+            _cells=tally.cells,
+            _precision=tally.totals.new_empty(0, dtype=dtype),
+            n_outside_=outside,
+            **facts,
+        )
+
+    def _tally(self) -> Tally:
+        self._require_fitted()
+        return Tally(self._grid, self._totals, self._cells)
+
+    def _heights(self) -> Heights:
+        tally = self._tally()
+        heights: Heights = self._cached("heights", lambda reused: Heights(tally))
+        return heights
+
+    def _dtype(self) -> torch.dtype:
+        return torch.promote_types(self._precision.dtype, torch.float32)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        totals = self.__dict__.get("_totals")
+        super()._apply(fn, recurse)
+        # .float() and .half() set the type of the answers; they must not round the totals.
+        if totals is not None and totals.is_floating_point():
+            self._totals = totals.to(self._totals.device, widest_float(self._totals.device))
+        return self
+
+    def _saved_state(self) -> dict[str, Any]:
+        # A copy, because partial_fit adds in place.
+        own = {"_grid": list(map(describe, self._grid.axes)), "_totals": self._totals.clone()}
+        return super()._saved_state() | own
+
+    def _restore(
+        self, device: torch.device, parameters: dict[str, Any], state: dict[str, Any]
+    ) -> None:
+        grid = Grid([from_description(fields) for fields in state["_grid"]])
+        Tally(grid, state["_totals"], state["_cells"]).check(state["n_features_in_"])
+        super()._restore(device, parameters, state | {"_grid": grid})
+
+    @property
+    def edges_(self) -> list[Tensor]:
+        """Each axis's edges, in float64."""
+        return [all_edges(axis, self._totals.device) for axis in self._tally().grid.axes]
+
+    @property
+    def n_bins_(self) -> tuple[int, ...]:
+        """The number of bins on each axis."""
+        return self._tally().grid.shape
+
+    @property
+    def counts_(self) -> Tensor:
+        """Each bin's count, or total weight; a sparse COO tensor if the grid is huge."""
+        tally = self._tally()
+        grid = tally.grid
+        if tally.cells is None or grid.size <= _MAX_CELLS_SHOWN_DENSE:
+            return tally.dense().totals.reshape(grid.shape).clone()
+        if grid.size >= 2**63:
+            raise ValueError("the grid has more cells than a tensor can; use occupied_bins()")
+        cells, totals = tally.occupied()
+        bins = torch.stack(list(grid.bins(cells)))
+        return torch.sparse_coo_tensor(
+            bins, totals, grid.shape, device=totals.device, is_coalesced=True, check_invariants=True
+        )
+
+    def occupied_bins(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The low corners (K, D), high corners (K, D) and counts (K,) of the bins that hold data."""
+        cells, totals = self._tally().occupied()
+        low, high = zip(*self._grid.sides(cells), strict=True)
+        return torch.stack(low, 1), torch.stack(high, 1), totals
+
+    def forward(self, X: Any) -> Tensor:
+        """Log densities, (..., D) -> (...); -inf in empty bins and outside. They have no gradient."""
+        query, shape = self._query_points(X)
+        dtype = torch.promote_types(query.dtype, self._dtype())
+        return self._heights().at(query.detach()).to(dtype).reshape(shape)
+
+    def sample(self, n: Any = 1, generator: torch.Generator | None = None) -> Tensor:
+        """Draw ``n`` points, or a shape of them; the generator defaults to torch's own."""
+        shape, heights = sample_shape(n), self._heights()
+        return self._as_samples(heights.draw(shape.numel(), self._dtype(), generator), shape)
+
+
+def _weights(values: Any, points: Tensor, allow_all_zero: bool) -> Tensor | None:
+    weights = sample_weights(values, points, allow_all_zero)
+    if weights is None:
+        return None
+    weights = weights.to(widest_float(points.device))
+    if math.isinf(weights.sum()):
+        raise ValueError("sample_weight adds up to infinity; scale the weights down")
+    return weights
+
+
+def _counted(points: Tensor, weights: Tensor | None) -> Tensor:
+    """Rows of zero weight have no say in the bins."""
+    return points if weights is None or weights.min() > 0 else points[weights > 0]
+
+
+def _holds_integers(X: Any) -> bool:
+    if isinstance(X, Tensor):
+        return not X.is_floating_point()
+    return np.asarray(X).dtype.kind in "iub"
+
+
+def _report_outside(outside: float, weights: Tensor | None, stacklevel: int) -> None:
+    # The text is the same for every batch, so that Python shows it once for a stream.
+    if outside:
+        what = "counts them" if weights is None else "holds their weight"
+        message = f"some points lie outside the histogram's range; n_outside_ {what}"
+        warnings.warn(message, OutsideRangeWarning, stacklevel=stacklevel)
+
+
+def _aligned(own: list[Axis], others: list[Axis]) -> tuple[Any, ...]:
+    joined = []
+    for index, pair in enumerate(zip(own, others, strict=True)):
+        if (found := union(*pair)) is None:
+            raise ValueError(
+                f"other's edges do not line up with this histogram's on axis {index}; "
+                "give both the same bins and range"
+            )
+        joined.append(found)
+    return tuple(zip(*joined, strict=True))
