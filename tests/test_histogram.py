@@ -201,7 +201,7 @@ def test_large_inputs_take_the_compiled_loop_and_small_ones_do_not(monkeypatch):
     with td.record_passes() as passes:
         HistogramDensity(20).fit(X[:1000])
         model = HistogramDensity(20).fit(X)
-    assert [each.backend for each in passes] == ["torch", "numba"]
+    assert [each.backend for each in passes] == ["torch", "torch", "numba", "numba"]
     np.testing.assert_array_equal(model.counts_, np.histogramdd(X.double().numpy(), 20)[0])
 
 
@@ -247,12 +247,17 @@ def test_a_damaged_state_is_refused():
 
 
 def test_bad_values_name_the_first_row(backend):
-    for bad in (math.nan, math.inf):
+    for bad in (math.nan, math.inf, -math.inf):
         X = torch.rand(50, 2)
         X[7, 1] = X[9, 0] = bad
-        for model in (HistogramDensity(), HistogramDensity(2, (0, 1))):
-            with pytest.raises(ValueError, match="row 7"):
-                model.fit(X)
+        for model in (
+            HistogramDensity(),
+            HistogramDensity(2, (0, 1)),
+            HistogramDensity([0, 0.1, 1]),
+        ):
+            for weights in (None, torch.ones(50), torch.arange(50) % 7):
+                with pytest.raises(ValueError, match="row 7"):
+                    model.fit(X, sample_weight=weights)
             with pytest.raises(ValueError, match="row 7"):
                 model.fit(X[:5]).partial_fit(X)
             assert model.counts_.sum() == 5

@@ -10,6 +10,7 @@ from torch import Tensor
 from torchdensity.binning.axes import Axis
 from torchdensity.pairwise.backends import torch_bins
 from torchdensity.pairwise.dispatch import backend_module, choose_backend, forced_backend, report
+from torchdensity.tensors import all_finite, check_points
 
 # The compiled loop numbers cells in float64.
 _WORD = 2**52
@@ -27,6 +28,14 @@ def _loops(points: Tensor, method: str, cells: int) -> ModuleType:
             backend = "numba"
     report(backend, "bins", len(points), cells)
     return backend_module(backend, "bins")
+
+
+def extent(points: Tensor) -> list[tuple[float, float]]:
+    """Each column's least and greatest value; NaN and infinity are refused."""
+    extremes = _loops(points, "extent", 1).extent(points)
+    if not all_finite(extremes):
+        check_points(points, "X")
+    return list(zip(*extremes.tolist(), strict=True))
 
 
 class Grid:

@@ -16,13 +16,13 @@ from torchdensity.binning.axes import (
     ListedAxis,
     narrowest_width,
 )
+from torchdensity.binning.grid import extent
 from torchdensity.binning.rules import RULES, bin_count
 from torchdensity.tensors import as_float_tensor
 
 Bins = int | str | ListedAxis
 Limits = tuple[Any, Any] | None
 _MAX_BINS = 2**48
-_FOLD = 256
 
 
 def _is_single(value: Any) -> bool:
@@ -80,16 +80,6 @@ def _read(bins: Any, limits: Any, dim: int) -> list[tuple[Bins, Limits]]:
     return requests
 
 
-def _extent(points: Tensor) -> list[tuple[float, float]]:
-    """Each column's least and greatest value."""
-    # torch reduces a few long columns many times slower than many short ones.
-    whole, dim = len(points) // _FOLD * _FOLD, points.shape[1]
-    if whole and dim < _FOLD and points.is_contiguous():
-        folded = points[:whole].view(-1, _FOLD * dim)
-        points = torch.cat([folded.amin(0), folded.amax(0), points[whole:].flatten()]).view(-1, dim)
-    return list(zip(points.amin(0).tolist(), points.amax(0).tolist(), strict=True))
-
-
 def _widened(low: Any, high: Any) -> tuple[Any, Any]:
     if low < high:
         return low, high
@@ -123,15 +113,15 @@ def fitted_axes(
 ) -> list[Axis]:
     """Axes for (N, D) points. One with no range spans them; in a stream, its last bin is half-open."""
     axes: list[Axis] = []
-    extent = None
+    spans = None
     for index, (axis_bins, axis_limits) in enumerate(_read(bins, limits, points.shape[1])):
         if isinstance(axis_bins, ListedAxis):
             axes.append(axis_bins)
             continue
         grows = axis_limits is None
         if axis_limits is None:
-            extent = extent or _extent(points)
-            axis_limits = extent[index]
+            spans = spans or extent(points)
+            axis_limits = spans[index]
         low, high = _widened(*axis_limits)
         if math.isinf(float(high) - float(low)):
             raise ValueError(f"X spans more than float64 holds on axis {index}; rescale it")
@@ -149,7 +139,7 @@ def grown_axes(axes: Sequence[Axis], points: Tensor) -> tuple[list[Axis], list[i
     """The axes with room for the points where they may grow, and how many bins each gained below."""
     grown, offsets = list(axes), [0] * len(axes)
     if len(points) and any(axis.grows for axis in axes):
-        for index, (axis, limits) in enumerate(zip(axes, _extent(points), strict=True)):
+        for index, (axis, limits) in enumerate(zip(axes, extent(points), strict=True)):
             if isinstance(axis, EvenAxis) and axis.grows:
                 grown[index] = wider = axis.covering(*limits)
                 offsets[index] = axis.first - wider.first

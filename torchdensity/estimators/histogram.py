@@ -14,9 +14,15 @@ from torchdensity.binning.grid import Grid
 from torchdensity.binning.layout import fitted_axes, grown_axes
 from torchdensity.binning.tally import Heights, Tally, tally_points
 from torchdensity.estimators.base import fitting
-from torchdensity.estimators.density import DensityEstimator, sample_shape, sample_weights
+from torchdensity.estimators.density import DensityEstimator, one_per_row, sample_shape
 from torchdensity.estimators.growth import Appender
-from torchdensity.tensors import widest_float
+from torchdensity.tensors import (
+    as_float_tensor,
+    check_points,
+    check_size,
+    check_weights,
+    widest_float,
+)
 
 _MAX_CELLS_SHOWN_DENSE = 2**24
 
@@ -68,12 +74,12 @@ class HistogramDensity(DensityEstimator):
         """Count more rows. The first batch fixes the bins' origin and width."""
         if not self.__sklearn_is_fitted__():
             return self._start(X, sample_weight, streaming=True)
-        points, _ = self._training_points(X, appending=True)
-        weights = _weights(sample_weight, points, allow_all_zero=True)
-        axes, offsets = grown_axes(self._grid.axes, _counted(points, weights))
+        points, _ = self._rows(X, appending=True)
+        weights, counted = _weigh(points, sample_weight, allow_all_zero=True)
+        axes, offsets = grown_axes(self._grid.axes, counted)
         grid = Grid(axes)
         new, outside = tally_points(grid, points, weights)
-        _report_outside(outside, weights, stacklevel=4)
+        _report_outside(outside, points, weights, stacklevel=4)
         self._add(self._tally().within(grid, offsets), new, outside, points.dtype)
         return self
 
@@ -106,13 +112,24 @@ class HistogramDensity(DensityEstimator):
         self._add(ours, theirs, other.n_outside_, other._precision.dtype)
         return self
 
+    def _rows(self, X: Any, appending: bool) -> tuple[Tensor, dict[str, Any]]:
+        """As ``_training_points``, which would take as long to look for NaN as we take to count.
+
+        NaN or infinity cannot hide: it spoils the extent, or counts as outside.
+        """
+        if not (isinstance(X, Tensor | np.ndarray) and X.ndim in (1, 2)):
+            return self._training_points(X, appending)
+        check_size(len(X), 1, "X")
+        points = as_float_tensor(X, "X").detach()
+        first, facts = self._training_points(points[:1], appending)
+        return points.to(first).reshape(len(points), -1), facts
+
     def _start(self, X: Any, sample_weight: Any, streaming: bool) -> Self:
-        points, facts = self._training_points(X)
-        weights = _weights(sample_weight, points, allow_all_zero=False)
-        counted = _counted(points, weights)
+        points, facts = self._rows(X, appending=False)
+        weights, counted = _weigh(points, sample_weight, allow_all_zero=False)
         grid = Grid(fitted_axes(self.bins, self.range, counted, _holds_integers(X), streaming))
         tally, outside = tally_points(grid, points, weights)
-        _report_outside(outside, weights, stacklevel=5)
+        _report_outside(outside, points, weights, stacklevel=5)
         self._keep(tally.stored(), outside, points.dtype, **facts)
         return self
 
@@ -216,19 +233,20 @@ class HistogramDensity(DensityEstimator):
         return self._as_samples(heights.draw(shape.numel(), self._dtype(), generator), shape)
 
 
-def _weights(values: Any, points: Tensor, allow_all_zero: bool) -> Tensor | None:
-    weights = sample_weights(values, points, allow_all_zero)
+def _weigh(points: Tensor, values: Any, allow_all_zero: bool) -> tuple[Tensor | None, Tensor]:
+    """Checked weights, and the rows of positive weight, which alone have a say in the bins."""
+    weights = one_per_row(values, "sample_weight", points)
     if weights is None:
-        return None
+        return None, points
     weights = weights.to(widest_float(points.device))
+    least, greatest = map(float, weights.aminmax())
+    if least > 0 and greatest * len(weights) < math.inf:
+        return weights, points
+    check_points(points, "X")
+    check_weights(weights, "sample_weight", allow_all_zero)
     if math.isinf(weights.sum()):
         raise ValueError("sample_weight adds up to infinity; scale the weights down")
-    return weights
-
-
-def _counted(points: Tensor, weights: Tensor | None) -> Tensor:
-    """Rows of zero weight have no say in the bins."""
-    return points if weights is None or weights.min() > 0 else points[weights > 0]
+    return weights, points[weights > 0]
 
 
 def _holds_integers(X: Any) -> bool:
@@ -237,9 +255,12 @@ def _holds_integers(X: Any) -> bool:
     return np.asarray(X).dtype.kind in "iub"
 
 
-def _report_outside(outside: float, weights: Tensor | None, stacklevel: int) -> None:
-    # The text is the same for every batch, so that Python shows it once for a stream.
+def _report_outside(
+    outside: float, points: Tensor, weights: Tensor | None, stacklevel: int
+) -> None:
     if outside:
+        check_points(points, "X")
+        # The text is the same for every batch, so that Python shows it once for a stream.
         what = "counts them" if weights is None else "holds their weight"
         message = f"some points lie outside the histogram's range; n_outside_ {what}"
         warnings.warn(message, OutsideRangeWarning, stacklevel=stacklevel)

@@ -23,11 +23,11 @@ _DIM = 0
 _COUNTING = False
 
 
-def _step_even(values: Any, stride: int, rows: int, axis: Any, cells: Any) -> None:
+def _step_even(values: Any, rows: int, axis: Any, cells: Any) -> None:
     count, origin, width, first = axis[0], axis[1], axis[2], axis[3]
     closed_at, closed_above, per_unit = axis[4], axis[5], 1 / width
     for row in range(rows):
-        value = np.float64(values[row * stride])
+        value = values[row]
         # The nearest edge is never in doubt, so one comparison with it settles the bin. It must
         # round as EvenAxis.thresholds does: no fast-math flags here.
         step = np.rint((value - origin) * per_unit)
@@ -37,9 +37,9 @@ def _step_even(values: Any, stride: int, rows: int, axis: Any, cells: Any) -> No
         cells[row] = choose(inside, cells[row] * count + found, -np.inf)
 
 
-def _step_listed(values: Any, stride: int, rows: int, count: int, edges: Any, cells: Any) -> None:
+def _step_listed(values: Any, rows: int, count: int, edges: Any, cells: Any) -> None:
     for row in range(rows):
-        value, found, left = np.float64(values[row * stride]), 0, count
+        value, found, left = values[row], 0, count
         while left > 1:
             half = left >> 1
             found += half * (edges[found + half] <= value)
@@ -48,34 +48,54 @@ def _step_listed(values: Any, stride: int, rows: int, count: int, edges: Any, ce
         cells[row] = choose(inside, cells[row] * count + found, -np.inf)
 
 
-_even, _listed = inner(_step_even, forceinline=True), inner(_step_listed)
+_even, _listed = inner(_step_even), inner(_step_listed)
 
 
 def _bin_rows(
-    points: Any, axes: Any, edges: Any, weights: Any, scratch: Any, out: Any, first: int, last: int
-) -> None:
-    dim, cells = _DIM if _DIM else points.shape[1], pointer(scratch, 0)
+    points: Any, axes: Any, edges: Any, weights: Any,
+    scratch: Any, found: Any, out: Any, first: int, last: int,
+) -> None:  # fmt: skip
+    dim = _DIM if _DIM else points.shape[1]
+    cells, values = pointer(scratch, 0), pointer(scratch, _BLOCK)
     for start in range(first, last, _BLOCK):
-        rows, block = min(_BLOCK, last - start), pointer(points, start * dim)
+        rows, block = (
+            choose(last - start < _BLOCK, last - start, _BLOCK),
+            pointer(points, start * dim),
+        )
         for ahead in range(0, _BLOCK * dim, 64 // points.itemsize):
             prefetch(block, 4 * _BLOCK * dim + ahead)
         for row in range(_BLOCK):
             cells[row] = 0.0
         for index in range(dim):
-            axis, values = pointer(axes, index * axes.shape[1]), pointer(block, index)
+            axis, column = pointer(axes, index * axes.shape[1]), pointer(block, index)
+            for row in range(rows):
+                values[row] = column[row * dim]
             if axis[2] > 0:
-                _even(values, dim, rows, axis, cells)
+                _even(values, rows, axis, cells)
             else:
-                _listed(values, dim, rows, int(axis[0]), pointer(edges, int(axis[1])), cells)
-        target = pointer(out, 1 if _COUNTING else start)
+                _listed(values, rows, int(axis[0]), pointer(edges, int(axis[1])), cells)
+        numbers = pointer(found, 0) if _COUNTING else pointer(out, start)
         for row in range(rows):
-            cell = int(max(cells[row], -1.0))
-            if not _COUNTING:
-                target[row] = cell
-            elif len(weights):
-                target[cell] += weights[start + row]
-            else:
-                target[cell] += 1
+            numbers[row] = int(choose(cells[row] < 0, -1.0, cells[row]))
+        if _COUNTING:
+            amounts = pointer(weights, start if len(weights) == len(points) else 0)
+            totals = pointer(out, 1)
+            for row in range(rows):
+                totals[numbers[row]] += amounts[row]
+
+
+def _widen(values: Any, low: Any, high: Any) -> None:
+    """Take the values as rows as long as ``low``, and keep each column's extremes; NaN sticks."""
+    lows, highs = pointer(low, 0), pointer(high, 0)
+    for start in range(0, len(values), len(low)):
+        row, left = pointer(values, start), len(values) - start
+        for column in range(choose(left < len(low), left, len(low))):
+            value = row[column]
+            lows[column] = choose((value < lows[column]) | (value != value), value, lows[column])
+            highs[column] = choose(value > highs[column], value, highs[column])
+
+
+_widen_extremes = entry(_widen)
 
 
 @functools.cache
@@ -97,7 +117,27 @@ def _runner(points: Tensor, axes: Sequence[Axis], weights: Any, counting: bool) 
             used += len(axis.edges)
     loop = _loop(len(axes) if len(axes) <= _UNROLLED_DIMENSIONS else 0, counting)
     inputs = (as_array(points), table, np.concatenate(listed), weights)
-    return lambda out, first, last: loop(*inputs, np.empty(_BLOCK), out, first, last)
+
+    def run(out: Any, first: int, last: int) -> None:
+        loop(*inputs, np.empty(2 * _BLOCK), np.empty(_BLOCK, np.int64), out, first, last)
+
+    return run
+
+
+def extent(points: Tensor) -> Tensor:
+    """(2, D): each column's least and greatest value. The least is NaN if any is."""
+    rows, dim = as_array(points), points.shape[1]
+    lows, highs = [], []
+
+    def run(first: int, last: int) -> None:
+        low = np.full(-(-_BLOCK // dim) * dim, np.inf, rows.dtype)
+        high = -low
+        _widen_extremes(rows[first:last].reshape(-1), low, high)
+        lows.append(low.reshape(-1, dim).min(0))
+        highs.append(high.reshape(-1, dim).max(0))
+
+    run_in_chunks(run, len(rows), rows.size * _SECONDS_PER_VALUE / 2)
+    return torch.from_numpy(np.stack([np.min(lows, 0), np.max(highs, 0)]))
 
 
 def locate(points: Tensor, axes: Sequence[Axis]) -> Tensor:
@@ -113,7 +153,8 @@ def locate(points: Tensor, axes: Sequence[Axis]) -> Tensor:
 def count(points: Tensor, weights: Tensor | None, axes: Sequence[Axis]) -> Tensor:
     """The total outside the grid, then in each cell."""
     # One call has fewer than 2^31 rows, and narrow counters stay in cache.
-    amounts = np.empty(0, np.int32) if weights is None else as_array(weights)
+    # With no weights, one block of ones serves every block of rows.
+    amounts = np.ones(_BLOCK, np.int32) if weights is None else as_array(weights)
     run, rows = _runner(points, axes, amounts, True), len(points)
     size = 1 + math.prod(axis.count for axis in axes)
     # Fixed shares make weighted sums repeatable; together their totals never outgrow the data.

@@ -38,6 +38,11 @@ def _rows_at_once(points: Tensor) -> int:
     return _CPU_ROWS if points.is_cpu else _DEVICE_ROWS
 
 
+def extent(points: Tensor) -> Tensor:
+    """(2, D): each column's least and greatest value. The least is NaN if any is."""
+    return torch.stack([points.amin(0), points.amax(0)])
+
+
 def locate(points: Tensor, axes: Sequence[Axis]) -> Tensor:
     """Each point's row-major cell, or -1."""
     return torch.cat([_cells(chunk, axes) for chunk in points.split(_rows_at_once(points))])
