@@ -86,6 +86,10 @@ def test_rules_equal_numpy(rule):
             np.testing.assert_array_equal(edges, np.histogram_bin_edges(X, rule, limits))
 
 
+def test_values_apart_only_by_rounding_share_a_bin():
+    assert HistogramDensity().fit([0.3, 0.1 + 0.2]).counts_.tolist() == [2]
+
+
 def test_each_axis_has_its_own_rule_count_or_edges():
     X = np.random.default_rng(0).normal(size=(400, 3))
     model = HistogramDensity(["fd", 4, [-9, 0, 1, 9]], [None, (-8, 8), None]).fit(X)

@@ -15,6 +15,7 @@ from torchdensity import plot
 from torchdensity.estimators.histogram import HistogramDensity
 
 CONFIGS = Path(__file__).parents[2] / "configs" / "figures"
+LABEL_BOX = {"facecolor": "white", "edgecolor": "none", "pad": 1}
 
 
 def draw_mixture(sample):
@@ -64,7 +65,14 @@ def smoothing(config):
             plot.curve(
                 build(value).fit(X), ax, limits=(low, high), color="C0", lw=1.2, label="estimate"
             )
-            ax.text(0.02, 0.95, f"{symbol} = {value:g}", transform=ax.transAxes, va="top")
+            ax.text(
+                0.02,
+                0.94,
+                f"{symbol} = {value:g}",
+                transform=ax.transAxes,
+                va="top",
+                bbox=LABEL_BOX,
+            )
             ax.set_ylim(0, config["height"])
             ax.label_outer()
     panels[-1, 0].legend(loc="upper right", fontsize="small", frameon=False)

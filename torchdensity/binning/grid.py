@@ -10,7 +10,7 @@ from torch import Tensor
 from torchdensity.binning.axes import Axis
 from torchdensity.pairwise.backends import torch_bins
 from torchdensity.pairwise.dispatch import backend_module, choose_backend, forced_backend, report
-from torchdensity.tensors import all_finite, check_points
+from torchdensity.tensors import all_finite, check_points, is_transformed
 
 # The compiled loop numbers cells in float64.
 _WORD = 2**52
@@ -19,7 +19,7 @@ _WORK_PER_VALUE = 25
 
 
 def _loops(points: Tensor, method: str, cells: int) -> ModuleType:
-    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+    if is_transformed():
         return torch_bins
     backend = "torch"
     if points.is_cpu or forced_backend() == "numba":

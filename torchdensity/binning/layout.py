@@ -81,7 +81,8 @@ def _read(bins: Any, limits: Any, dim: int) -> list[tuple[Bins, Limits]]:
 
 
 def _widened(low: Any, high: Any) -> tuple[Any, Any]:
-    if low < high:
+    """Ends that are equal, or apart only by rounding, move out by a half, as in NumPy."""
+    if float(high) - float(low) >= narrowest_width(float(low), float(high)):
         return low, high
     margin = max(0.5, 2**20 * narrowest_width(float(low)))
     return float(low) - margin, float(high) + margin
@@ -89,7 +90,8 @@ def _widened(low: Any, high: Any) -> tuple[Any, Any]:
 
 def _closed_axis(count: int, low: Any, high: Any, grows: bool) -> Axis:
     # NumPy spaces the edges in float32 if that is the type of the range.
-    if np.result_type(low, high, 1.0) == np.float32 and count <= MAX_LISTED_BINS:
+    single = isinstance(low, np.float32) or isinstance(high, np.float32)
+    if single and count <= MAX_LISTED_BINS:
         return ListedAxis(np.linspace(low, high, count + 1).astype(np.float64))
     low, high = float(low), float(high)
     return EvenAxis(low, (high - low) / count, 0, count, grows, count, high)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,16 +12,19 @@ from torchdensity.tensors import widest_float
 
 
 def _span(values: Tensor) -> float:
-    return float(values.max() - values.min())
+    low, high = values.aminmax()
+    return float(high - low)
 
 
-def _quantile(values: Tensor, share: float) -> float:
-    # torch.quantile sorts, and stops at 2^24 values.
-    rank, fraction = divmod(share * (len(values) - 1), 1)
-    below = values.kthvalue(int(rank) + 1).values
-    repeated = int((values <= below).sum()) > rank + 1
-    above = below if repeated or not fraction else values[values > below].min()
-    return float(below + fraction * (above - below))
+def _quartile_gap(values: Tensor) -> float:
+    # torch.quantile stops at 2^24 values, and kthvalue takes quadratic time on falling ones.
+    ordered = torch.from_numpy(np.sort(values.numpy())) if values.is_cpu else values.sort().values
+
+    def quantile(share: float) -> float:
+        rank, fraction = divmod(share * (len(values) - 1), 1)
+        return float(ordered[int(rank)].lerp(ordered[int(rank) + 1], fraction))
+
+    return quantile(0.75) - quantile(0.25)
 
 
 def _sqrt(values: Tensor) -> float:
@@ -46,7 +50,7 @@ def _scott(values: Tensor) -> float:
 
 
 def _freedman_diaconis(values: Tensor) -> float:
-    return 2 * (_quantile(values, 0.75) - _quantile(values, 0.25)) * len(values) ** (-1 / 3)
+    return 2 * _quartile_gap(values) * len(values) ** (-1 / 3)
 
 
 def _doane(values: Tensor) -> float:
@@ -93,8 +97,9 @@ RULES = (*_WIDTHS, "stone")
 def bin_count(rule: str, values: Tensor, low: float, high: float, integers: bool) -> int:
     """How many bins ``rule`` puts from ``low`` to ``high``, judging by the values between them."""
     values = values.to(widest_float(values.device)).contiguous()
-    values = values[(values >= low) & (values <= high)]
-    if len(values) == 0 or _span(values) == 0:
+    inside = (values >= low) & (values <= high)
+    values = values if inside.all() else values[inside]
+    if len(values) == 0 or _span(values) < narrowest_width(low, high):
         return 1
     width = _stone(values, low, high) if rule == "stone" else _WIDTHS[rule](values)
     if width == 0:

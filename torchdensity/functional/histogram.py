@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from torchdensity.binning.axes import all_edges
 from torchdensity.binning.layout import fixed_axes
 from torchdensity.functional.arguments import Batch, per_point, point_sets
-from torchdensity.tensors import as_float_tensor, check_weights, widest_float
+from torchdensity.tensors import as_float_tensor, check_weights, is_transformed, widest_float
 
 MAX_SOFT_CELLS = 2**28
 _VALUES_AT_ONCE = 2**22
@@ -87,8 +87,7 @@ def soft_histogram(
     """
     data, _ = point_sets(data, data, ("data", "data"))
     weights, (count, dim) = per_point(weights, "weights", data), data.shape[-2:]
-    # Values cannot be read under a transform or the compiler.
-    eager = not (torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active())
+    eager = not is_transformed()
     if weights is None:
         weights = data.new_ones(count)
     elif eager:

@@ -149,7 +149,7 @@ def scatter(
             raise ValueError(f"X must have a point in each row, got shape {points.shape}")
         estimator._check_features(points.shape[1], "X")
         if view.spherical:
-            points = points[:, ::-1] if estimator.degrees else to_angles(points)
+            points = points[:, ::-1] if estimator._degrees else to_angles(points)
         points = view.wrapped(points)
     scores, ax = view.log_density(points), view.axes(ax)
     order, colours = np.argsort(scores), colormaps.get_cmap(style.pop("cmap", "viridis"))

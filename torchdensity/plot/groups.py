@@ -59,7 +59,9 @@ def decision_regions(
     ticks, points = view.grid(1000 if view.dim == 1 else 300)
     query, palette = view.as_input(points), class_colours(len(classes))
     predicted = estimator.predict(query)
-    codes = np.searchsorted(classes, predicted.cpu() if torch.is_tensor(predicted) else predicted)
+    codes = np.searchsorted(
+        classes, predicted.numpy(force=True) if torch.is_tensor(predicted) else predicted
+    )
     ax, codes = view.axes(ax, "probability"), codes.reshape(-1, len(ticks[0]))
     if view.dim == 1:
         ticks, codes = [*ticks, np.array([0.0, 1.0])], codes.repeat(2, 0)
@@ -76,5 +78,11 @@ def decision_regions(
         view.mark_data(
             ax, palette[estimator.targets_.numpy(force=True)], edgecolors="white", lw=0.3
         )
-    plain_legend(ax, [Patch(color=colour) for colour in palette], [str(name) for name in classes])
+    # Searching a mesh for the best place would take seconds.
+    plain_legend(
+        ax,
+        [Patch(color=colour) for colour in palette],
+        [str(name) for name in classes],
+        loc="upper right",
+    )
     return ax

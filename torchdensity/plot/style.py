@@ -32,11 +32,15 @@ def class_colours(count: int) -> Array:
     return colormaps["tab10" if count <= 10 else "tab20"](np.arange(count))
 
 
-def plain_legend(ax: Axes, handles: list[Any], names: Sequence[str]) -> None:
+def plain_legend(ax: Axes, handles: list[Any], names: Sequence[str], **placement: Any) -> None:
     if len(handles) <= _MAX_LEGEND:
         # Named afterwards, since a legend may drop a label that starts with an underscore.
         legend = ax.legend(
-            handles, ["?"] * len(handles), ncols=-(-len(handles) // 10), fontsize="small"
+            handles,
+            ["?"] * len(handles),
+            ncols=-(-len(handles) // 10),
+            fontsize="small",
+            **placement,
         )
         for text, name in zip(legend.get_texts(), names, strict=True):
             text.set(text=name, **_PLAIN)

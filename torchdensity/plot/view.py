@@ -93,7 +93,7 @@ class View:
 
     def as_input(self, points: Array) -> torch.Tensor:
         if self.spherical:
-            points = points[:, ::-1].copy() if self.estimator.degrees else _unit_vectors(points)
+            points = points[:, ::-1].copy() if self.estimator._degrees else _unit_vectors(points)
         dtype = torch.promote_types(self.data.dtype, torch.float32)
         return torch.tensor(points[:, 0] if points.shape[1] == 1 else points).to(
             self.data.device, dtype

@@ -37,15 +37,20 @@ def _step_even(values: Any, rows: int, axis: Any, cells: Any) -> None:
         cells[row] = choose(inside, cells[row] * count + found, -np.inf)
 
 
-def _step_listed(values: Any, rows: int, count: int, edges: Any, cells: Any) -> None:
+def _step_listed(values: Any, rows: int, count: int, edges: Any, found: Any, cells: Any) -> None:
     for row in range(rows):
-        value, found, left = values[row], 0, count
-        while left > 1:
-            half = left >> 1
-            found += half * (edges[found + half] <= value)
-            left -= half
-        inside = (value >= edges[0]) & (value <= edges[count])
-        cells[row] = choose(inside, cells[row] * count + found, -np.inf)
+        found[row] = 0
+    # All the rows bisect together, so that no search waits on its own last comparison.
+    left = count
+    while left > 1:
+        half = left >> 1
+        for row in range(rows):
+            found[row] += half & -np.int64(edges[found[row] + half] <= values[row])
+        left -= half
+    low, high = edges[0], edges[count]
+    for row in range(rows):
+        inside = (values[row] >= low) & (values[row] <= high)
+        cells[row] = choose(inside, cells[row] * count + found[row], -np.inf)
 
 
 _even, _listed = inner(_step_even), inner(_step_listed)
@@ -73,7 +78,8 @@ def _bin_rows(
             if axis[2] > 0:
                 _even(values, rows, axis, cells)
             else:
-                _listed(values, rows, int(axis[0]), pointer(edges, int(axis[1])), cells)
+                own_edges = pointer(edges, int(axis[1]))
+                _listed(values, rows, int(axis[0]), own_edges, pointer(found, 0), cells)
         numbers = pointer(found, 0) if _COUNTING else pointer(out, start)
         for row in range(rows):
             numbers[row] = int(choose(cells[row] < 0, -1.0, cells[row]))
