@@ -89,6 +89,17 @@ def test_batches_broadcast_and_keep_nan_to_themselves(bandwidth):
     assert counts(data[:0]).shape == (0, 5, 3)
 
 
+@both_kinds
+def test_compiles_as_one_graph(bandwidth):
+    def counts(data):
+        return soft_histogram(data, (4, 3), (0, 1), bandwidth=bandwidth)
+
+    data = torch.rand(9, 2)
+    torch.testing.assert_close(
+        torch.compile(counts, backend="eager", fullgraph=True)(data), counts(data)
+    )
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

@@ -80,9 +80,9 @@ def _read(bins: Any, limits: Any, dim: int) -> list[tuple[Bins, Limits]]:
     return requests
 
 
-def _widened(low: Any, high: Any) -> tuple[Any, Any]:
-    """Ends that are equal, or apart only by rounding, move out by a half, as in NumPy."""
-    if float(high) - float(low) >= narrowest_width(float(low), float(high)):
+def _widened(low: Any, high: Any, from_data: bool = False) -> tuple[Any, Any]:
+    """Equal ends move out by a half, as in NumPy; so do the data's if only rounding parts them."""
+    if low < high and not (from_data and high - low < narrowest_width(low, high)):
         return low, high
     margin = max(0.5, 2**20 * narrowest_width(float(low)))
     return float(low) - margin, float(high) + margin
@@ -124,7 +124,7 @@ def fitted_axes(
         if axis_limits is None:
             spans = spans or extent(points)
             axis_limits = spans[index]
-        low, high = _widened(*axis_limits)
+        low, high = _widened(*axis_limits, from_data=grows)
         if math.isinf(float(high) - float(low)):
             raise ValueError(f"X spans more than float64 holds on axis {index}; rescale it")
         if isinstance(axis_bins, str):

@@ -30,7 +30,7 @@ def _linear(points: Tensor, weights: Tensor, edges: list[Tensor]) -> Tensor:
         shares = torch.cat([shares * (1 - right_share), shares * right_share], -1)
         cells = cells * len(centres) + left[..., None]
         cells = torch.cat([cells, cells + 1], -1)
-    totals = shares.new_zeros(len(points), math.prod(len(axis) - 1 for axis in edges))
+    totals = shares.new_zeros(len(points), math.prod([len(axis) - 1 for axis in edges]))
     return totals.scatter_add(1, cells.flatten(1), shares.flatten(1))
 
 
@@ -55,7 +55,11 @@ def _gaussian(points: Tensor, weights: Tensor, edges: list[Tensor], bandwidth: T
 
 def _read_bandwidth(bandwidth: Any, points: Tensor, checking: bool) -> Tensor:
     dim = points.shape[-1]
-    value = as_float_tensor(bandwidth, "bandwidth", points.device).to(widest_float(points.device))
+    wide = widest_float(points.device)
+    if isinstance(bandwidth, float | int):
+        value = points.new_full((), bandwidth, dtype=wide)
+    else:
+        value = as_float_tensor(bandwidth, "bandwidth", points.device).to(wide)
     if value.shape not in ((), (dim,)):
         raise ValueError(f"bandwidth must be a number or ({dim},), got shape {tuple(value.shape)}")
     if checking and not ((value > 0) & (value < math.inf)).all():
@@ -101,7 +105,7 @@ def soft_histogram(
         )
     edges = [all_edges(axis, data.device) for axis in axes]
     extra = [] if bandwidth is None else [_read_bandwidth(bandwidth, data, eager)]
-    per_row = math.prod(shape[:-1]) + sum(shape) if extra else math.prod(min(2, n) for n in shape)
+    per_row = math.prod(shape[:-1]) + sum(shape) if extra else 2 ** (dim - shape.count(1))
 
     def spread(points: Tensor, amounts: Tensor, *width: Tensor) -> Tensor:
         # In float64, where sums do not saturate, and neither autocast nor TF32 applies.
