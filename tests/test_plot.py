@@ -19,6 +19,12 @@ from torchdensity.estimators.histogram import HistogramDensity
 BAD_MATH = r"$\nonsense{$"
 
 
+@pytest.fixture(autouse=True)
+def _no_compiling():
+    with td.use_backend("torch"):
+        yield
+
+
 @pytest.fixture
 def ax():
     return Figure(figsize=(3, 3), dpi=40).add_subplot()
@@ -124,6 +130,7 @@ def test_names_stay_plain_text(ax):
     plot.model(td.KNeighborsClassifier().fit(table, np.array([BAD_MATH, "_hidden"])[y]), ax)
     render(ax)
     assert legend_of(ax) == [BAD_MATH, "_hidden"] and ax.get_xlabel() == BAD_MATH
+    ax.clear()
     render(plot.learning_curve(td.KernelDensity("loo").fit(table), ax, show="bandwidth"))
     assert legend_of(ax) == list(table.columns)
 

@@ -13,6 +13,7 @@ from matplotlib.ticker import MaxNLocator
 import torchdensity as td
 from torchdensity import plot
 from torchdensity.estimators.histogram import HistogramDensity
+from torchdensity.plot.style import plain_log_ticks
 
 CONFIGS = Path(__file__).parents[2] / "configs" / "figures"
 LABEL_BOX = {"facecolor": "white", "edgecolor": "none", "pad": 1}
@@ -127,6 +128,7 @@ def cluster_count(config):
     first, *panels = figure.subplots(1, len(shown) + 1, squeeze=False)[0]
     first.step(bandwidths, counts, where="mid")
     first.set(xscale="log", xlabel="bandwidth", ylabel="clusters", ylim=(0, None))
+    plain_log_ticks(first.xaxis)
     first.yaxis.set_major_locator(MaxNLocator(integer=True))
     for ax, bandwidth in zip(panels, shown, strict=True):
         first.axvline(bandwidth, color="0.6", linestyle=":")

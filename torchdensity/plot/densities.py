@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator
 
 from torchdensity.estimators.histogram import HistogramDensity
 from torchdensity.functional.arguments import check_choice
-from torchdensity.plot.style import Array, dot_area, labelled_axes, plain_legend
+from torchdensity.plot.style import Array, dot_area, labelled_axes, plain_legend, plain_log_ticks
 from torchdensity.plot.view import MAX_DOTS, MAX_RUG, View, as_float64, require, to_angles
 from torchdensity.tensors import as_float_tensor
 
@@ -126,10 +126,12 @@ def cells(
     else:
         low, high, counts = map(as_float64, estimator.occupied_bins())
         corners = np.where([[0, 0], [1, 0], [1, 1], [0, 1]], high[:, None], low[:, None])
-        # The outline keeps a cell smaller than a pixel in sight.
-        shown = PolyCollection(list(corners), cmap=cmap, edgecolors="face", linewidths=1)
+        shown = PolyCollection(list(corners), cmap=cmap, linewidths=0)
         shown.set_array(counts / total / (high - low).prod(1))
         ax.add_collection(shown)
+        # A dot keeps a cell smaller than a pixel in sight.
+        x, y = (low / 2 + high / 2).T
+        ax.scatter(x, y, s=6, c=shown.get_array(), marker="s", cmap=cmap, norm=shown.norm, lw=0)
     ax.figure.colorbar(shown, ax=ax, label="density")
     return ax
 
@@ -178,6 +180,7 @@ def learning_curve(estimator: Any, ax: Axes | None = None, *, show: str = "objec
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     if show == "bandwidth":
         ax.set_yscale("log")
+        plain_log_ticks(ax.yaxis)
     if len(lines) > 1:
         plain_legend(
             ax, lines, estimator._feature_names or [f"x{i + 1}" for i in range(len(lines))]

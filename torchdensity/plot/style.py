@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.ticker import LogLocator, NullFormatter
 
 Array = np.ndarray[Any, Any]
 _PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
@@ -20,6 +22,14 @@ def labelled_axes(ax: Axes | None, x_name: str, y_name: str) -> Axes:
     ax.set_xlabel(x_name, **_PLAIN)
     ax.set_ylabel(y_name, **_PLAIN)
     return ax
+
+
+def plain_log_ticks(axis: Axis) -> None:
+    """0.2, 0.5, 1, 2 in place of crowded powers of ten."""
+    low, high = axis.get_data_interval()
+    axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 1000 * low else (1,)))
+    axis.set_major_formatter("{x:g}")
+    axis.set_minor_formatter(NullFormatter())
 
 
 def dot_area(count: int) -> float:

@@ -73,7 +73,8 @@ class View:
             reach = np.degrees(reach) / [np.cos(np.radians(np.abs(points[:, 1]).max())), 1]
             bounds = [(middle - 180, middle + 180), (-90, 90)]
         low, high = points.min(0), points.max(0)
-        margin = np.maximum(reach, 0.05 * (high - low))
+        share = 0.15 if hasattr(self.estimator, "loo_log_prob") and not reach.any() else 0.05
+        margin = np.maximum(reach, share * (high - low))
         margin = np.where(margin > 0, margin, np.maximum(1, 0.05 * np.abs(low)))
         limits = np.stack([low - margin, high + margin], 1)
         for axis, period in enumerate(self.periods):
