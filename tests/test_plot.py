@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 
 import matplotlib
 import numpy as np
@@ -15,6 +16,7 @@ from scipy import integrate, stats
 import torchdensity as td
 from torchdensity import plot
 from torchdensity.estimators.histogram import HistogramDensity
+from torchdensity.plot.view import View
 
 BAD_MATH = r"$\nonsense{$"
 
@@ -28,6 +30,13 @@ def _no_compiling():
 @pytest.fixture
 def ax():
     return Figure(figsize=(3, 3), dpi=40).add_subplot()
+
+
+@pytest.fixture
+def coarse(monkeypatch):
+    """A small grid, for tests that do not measure the picture."""
+    grid = View.grid
+    monkeypatch.setattr(View, "grid", lambda view, steps: grid(view, 20))
 
 
 def render(ax):
@@ -124,7 +133,7 @@ def test_decision_regions_split_at_the_bisector(ax):
     assert legend_of(ax) == ["3", "7"]
 
 
-def test_names_stay_plain_text(ax):
+def test_names_stay_plain_text(ax, coarse):
     X, y = blobs()
     table = pd.DataFrame(X, columns=[BAD_MATH, "_" + BAD_MATH])
     plot.model(td.KNeighborsClassifier().fit(table, np.array([BAD_MATH, "_hidden"])[y]), ax)
@@ -147,7 +156,7 @@ def test_names_stay_plain_text(ax):
         "MeanShift",
     ],
 )
-def test_every_model_has_a_picture_that_changes_no_global_state(ax, name, dim):
+def test_every_model_has_a_picture_that_changes_no_global_state(ax, coarse, name, dim):
     X, y = blobs(dim)
     estimator = (HistogramDensity if name == "HistogramDensity" else getattr(td, name))().fit(X, y)
     settings, state = matplotlib.rcParams.copy(), torch.get_rng_state()
@@ -158,7 +167,7 @@ def test_every_model_has_a_picture_that_changes_no_global_state(ax, name, dim):
     assert torch.equal(state, torch.get_rng_state())
 
 
-def test_bounds_and_periods_set_the_limits(ax):
+def test_bounds_and_periods_set_the_limits(ax, coarse):
     kde = td.KernelDensity([1.0, 20.0], bounds=[(0, None), None], period=[None, 360])
     plot.model(kde.fit([[0.1, 359], [2, 10]]), ax)
     assert ax.get_xlim() == (0, 5) and np.ptp(ax.get_ylim()) == 360
@@ -207,14 +216,18 @@ def test_misuse_names_the_cause(ax):
     assert not ax.has_data()
 
 
-def test_the_script_draws_every_config_that_needs_no_table(tmp_path, monkeypatch):
+def test_the_script_draws_every_config_that_needs_no_table(tmp_path, monkeypatch, coarse):
+    for path in textbook_figures.CONFIGS.glob("*.toml"):
+        smaller = re.sub(r"count = \d+", "count = 40", path.read_text(encoding="utf-8"))
+        (tmp_path / path.name).write_text(re.sub(r"steps = \d+", "steps = 3", smaller), "utf-8")
+    monkeypatch.setattr(textbook_figures, "CONFIGS", tmp_path)
     monkeypatch.setenv("TORCHDENSITY_DATA", str(tmp_path))
     textbook_figures.main(["--out", str(tmp_path), "--dpi", "30"])
     expected = {path.stem for path in textbook_figures.CONFIGS.glob("*.toml")} - {"oil_flow"}
     assert {path.stem for path in tmp_path.glob("*.png")} == expected
 
 
-def test_the_script_takes_any_labelled_table(tmp_path, capsys):
+def test_the_script_takes_any_labelled_table(tmp_path, capsys, coarse):
     X, y = blobs()
     table = tmp_path / "table.csv"
     pd.DataFrame({BAD_MATH: X[:, 0], "b": X[:, 1], "kind": y}).to_csv(table)
