@@ -124,7 +124,7 @@ def fitted_axes(
         if axis_limits is None:
             spans = spans or extent(points)
             axis_limits = spans[index]
-        low, high = _widened(*axis_limits, from_data=grows)
+        low, high = _widened(axis_limits[0], axis_limits[1], from_data=grows)
         if math.isinf(float(high) - float(low)):
             raise ValueError(f"X spans more than float64 holds on axis {index}; rescale it")
         if isinstance(axis_bins, str):

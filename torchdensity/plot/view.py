@@ -114,7 +114,7 @@ class View:
 
     def axes(self, ax: Axes | None, y_name: str = "") -> Axes:
         ax = labelled_axes(ax, self.names[0], y_name if self.dim == 1 else self.names[1])
-        sides = ((ax.get_xlim, ax.set_xlim), (ax.get_ylim, ax.set_ylim))
+        sides: Any = ((ax.get_xlim, ax.set_xlim), (ax.get_ylim, ax.set_ylim))
         for ends, (get_limits, set_limits) in zip(self.limits, sides, strict=False):
             # Unless told otherwise, keep in sight what was drawn before.
             shown = [*ends, *get_limits()] if self.automatic and ax.has_data() else ends
