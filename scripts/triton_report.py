@@ -13,8 +13,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from torchdensity.kernels import KERNELS
-from torchdensity.pairwise.backends import triton_sum
-from torchdensity.pairwise.problem import TOLERANCE, Cloud, Moments, Problem
+from torchdensity.pairwise.backends import triton_nearest, triton_sum
+from torchdensity.pairwise.problem import TOLERANCE, Cloud, Moments, Problem, Search
 from torchdensity.pairwise.tiles import Schedule
 
 # The least that a block may use on any card of each generation (sm_86 and sm_89 have 99 KB).
@@ -76,6 +76,15 @@ def sum_variant(
     schedule = Schedule(0, 512, torch.zeros(1).long(), coords) if scheduled else None
     _, arguments, launch = triton_sum.plan(problem, schedule)
     return compile_kernel(triton_sum.sum_kernel, arguments, launch, architecture), launch
+
+
+def nearest_variant(architecture, dim, k, dtype=torch.float32, extras=False):
+    """``extras`` switches on exclusion and a schedule."""
+    coords = torch.zeros(1, 1024, dim, dtype=dtype)
+    cloud = Cloud(coords, ids=torch.zeros(1, 1024).long() if extras else None)
+    schedule = Schedule(0, 512, torch.zeros(1).long(), coords) if extras else None
+    _, arguments, launch = triton_nearest.plan(Search(cloud, cloud, coords[:, 0], k), schedule)
+    return compile_kernel(triton_nearest.nearest_kernel, arguments, launch, architecture)
 
 
 def instructions_per_pair(report, launch):

@@ -21,6 +21,7 @@ ESTIMATORS = {
     "neighbors": td.KNeighborsDensity(4),
     "neighbors-classifier": td.KNeighborsClassifier(7, "distance", priors={0: 1, 1: 3}),
     "kde-periodic": td.KernelDensity("loo", period=7, adaptive=True),
+    "histogram": td.HistogramDensity(),
     "mean-shift": td.MeanShift(1.5),
     "kde-classifier": td.KernelDensityClassifier(),
 }

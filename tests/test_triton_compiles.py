@@ -52,3 +52,20 @@ def test_kernel_sum_fits(architecture, variant):
 def test_the_main_loop_is_lean(dim):
     report, launch = triton_report.sum_variant(90, dim, scheduled=True)
     assert triton_report.instructions_per_pair(report, launch) <= 12
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize(
+    ("dim", "k", "dtype", "extras"),
+    [
+        (3, 10, SINGLE, False),
+        (8, 1000, SINGLE, True),
+        (64, 1, SINGLE, True),
+        (200, 10, DOUBLE, True),
+    ],
+)
+def test_nearest_fits(architecture, dim, k, dtype, extras):
+    report = triton_report.nearest_variant(architecture, dim, k, dtype, extras)
+    assert report.spilled_bytes == 0
+    assert report.shared_bytes <= triton_report.SHARED_MEMORY_LIMIT[architecture]
+    assert report.tensor_cores == (dim == 64)

@@ -6,9 +6,13 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from torchdensity import distributed as distributed
     from torchdensity import functional as functional
+    from torchdensity import plot as plot
     from torchdensity.bandwidth.rules import DegenerateDataWarning as DegenerateDataWarning
     from torchdensity.estimators.base import NotFittedError as NotFittedError
+    from torchdensity.estimators.histogram import HistogramDensity as HistogramDensity
+    from torchdensity.estimators.histogram import OutsideRangeWarning as OutsideRangeWarning
     from torchdensity.estimators.kernel_classifier import (
         KernelDensityClassifier as KernelDensityClassifier,
     )
@@ -22,20 +26,28 @@ if TYPE_CHECKING:
     from torchdensity.pairwise.dispatch import record_passes as record_passes
     from torchdensity.pairwise.dispatch import use_backend as use_backend
     from torchdensity.progress import ConvergenceWarning as ConvergenceWarning
+    from torchdensity.serialization import ModelFileError as ModelFileError
+    from torchdensity.serialization import load as load
+    from torchdensity.serialization import save as save
 
 # Names load on first use, so that the command line can answer --help without importing torch.
-_SUBMODULES = ("functional",)
+_SUBMODULES = ("distributed", "functional", "plot")
 _HOMES = {
     "ConvergenceWarning": "progress",
     "DegenerateDataWarning": "bandwidth.rules",
+    "HistogramDensity": "estimators.histogram",
     "KNeighborsClassifier": "estimators.neighbors_classifier",
     "KNeighborsDensity": "estimators.neighbors_density",
     "KernelDensity": "estimators.kernel_density",
     "KernelDensityClassifier": "estimators.kernel_classifier",
     "MeanShift": "estimators.mean_shift",
+    "ModelFileError": "serialization",
     "NotFittedError": "estimators.base",
+    "OutsideRangeWarning": "estimators.histogram",
     "SphericalKernelDensity": "estimators.spherical",
+    "load": "serialization",
     "record_passes": "pairwise.dispatch",
+    "save": "serialization",
     "use_backend": "pairwise.dispatch",
 }
 __all__ = ["functional"]

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 def main() -> None:
     if not (find_spec("click") and find_spec("pyarrow")):
-        sys.exit("The torchdensity command needs an extra: pip install 'torchdensity[cli]'")
+        sys.exit("The torchdensity command needs the cli extra: pip install '.[cli]' in a clone")
     from torchdensity.cli.commands import commands
 
     # By default these end the process on the spot, which would leave the output's draft behind.

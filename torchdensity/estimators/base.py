@@ -45,8 +45,11 @@ def _column_names(table: Any) -> list[str] | None:
 def _as_json(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
+    if isinstance(value, range):
+        return list(value)
     if isinstance(value, Estimator):
-        return value.bandwidth_.tolist()  # type: ignore[operator]
+        # An estimator given as a bandwidth; an unfitted one stands for its own setting.
+        return getattr(value, "bandwidth_", value.bandwidth)
     if callable(value):
         return _FUNCTION
     raise TypeError(f"cannot save {value!r}: it is not a number, text or an array")
@@ -63,6 +66,7 @@ class Estimator(nn.Module):
     _facts: ClassVar[tuple[str, ...]] = ()  # attributes that JSON can hold
     _extra_keys: ClassVar[frozenset[str]] = frozenset()  # saved parameters and buffers
     _estimator_kind: ClassVar[str] = "density_estimator"
+    _checks_own_values: ClassVar[bool] = False  # finds NaN in passing, more cheaply
     _COMMON_FACTS = ("n_features_in_", "_feature_names", "_flat")
 
     n_features_in_: int
@@ -141,7 +145,8 @@ class Estimator(nn.Module):
         if len(points) == 0:
             raise ValueError("X is empty; it needs at least one row")
         check_size(len(points), points.shape[1], "X")
-        check_points(points, "X")
+        if not self._checks_own_values:
+            check_points(points, "X")
         if appending:
             self._check_features(points.shape[1], "X")
             facts = {name: getattr(self, name) for name in facts}

@@ -12,7 +12,7 @@ class KernelDistribution(Distribution):
     """Events are (D,), or scalars for a model fitted on (N,). It follows the model as it trains."""
 
     has_rsample = True
-    arg_constraints: ClassVar[dict[str, Any]] = {}  # type: ignore[misc]
+    arg_constraints: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, model: Any, batch_shape: tuple[int, ...] = ()) -> None:
         self.model = model

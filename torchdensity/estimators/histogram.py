@@ -17,9 +17,7 @@ from torchdensity.estimators.base import fitting
 from torchdensity.estimators.density import DensityEstimator, one_per_row, sample_shape
 from torchdensity.estimators.growth import Appender
 from torchdensity.tensors import (
-    as_float_tensor,
     check_points,
-    check_size,
     check_weights,
     widest_float,
 )
@@ -49,6 +47,8 @@ class HistogramDensity(DensityEstimator):
     array([0.375, 0.125, 0.   ])
     """
 
+    # NaN or infinity cannot hide from the counting: it spoils the extent, or falls outside.
+    _checks_own_values = True
     _tensors = ("_precision", "_cells", "_totals")
     _facts = ("_grid", "n_outside_")
 
@@ -74,7 +74,7 @@ class HistogramDensity(DensityEstimator):
         """Count more rows. The first batch fixes the bins' origin and width."""
         if not self.__sklearn_is_fitted__():
             return self._start(X, sample_weight, streaming=True)
-        points, _ = self._rows(X, appending=True)
+        points, _ = self._training_points(X, appending=True)
         weights, counted = _weigh(points, sample_weight, allow_all_zero=True)
         axes, offsets = grown_axes(self._grid.axes, counted)
         grid = Grid(axes)
@@ -112,20 +112,8 @@ class HistogramDensity(DensityEstimator):
         self._add(ours, theirs, other.n_outside_, other._precision.dtype)
         return self
 
-    def _rows(self, X: Any, appending: bool) -> tuple[Tensor, dict[str, Any]]:
-        """As ``_training_points``, which would take as long to look for NaN as we take to count.
-
-        NaN or infinity cannot hide: it spoils the extent, or counts as outside.
-        """
-        if not (isinstance(X, Tensor | np.ndarray) and X.ndim in (1, 2)):
-            return self._training_points(X, appending)
-        check_size(len(X), 1, "X")
-        points = as_float_tensor(X, "X").detach()
-        first, facts = self._training_points(points[:1], appending)
-        return points.to(first).reshape(len(points), -1), facts
-
     def _start(self, X: Any, sample_weight: Any, streaming: bool) -> Self:
-        points, facts = self._rows(X, appending=False)
+        points, facts = self._training_points(X, appending=False)
         weights, counted = _weigh(points, sample_weight, allow_all_zero=False)
         grid = Grid(fitted_axes(self.bins, self.range, counted, _holds_integers(X), streaming))
         tally, outside = tally_points(grid, points, weights)

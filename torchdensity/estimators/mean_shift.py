@@ -1,10 +1,8 @@
 """Clustering by the modes of a kernel density."""
 
-import copy
 import dataclasses
 import math
 import warnings
-from collections.abc import Iterator
 from typing import Any, Self
 
 import torch
@@ -22,8 +20,9 @@ from torchdensity.functional.mean_shift import climbable_kernel
 from torchdensity.functional.support import read_support
 from torchdensity.kernel_lookup import KernelLike, find_kernel
 from torchdensity.kernels import GAUSSIAN
+from torchdensity.modes.cells import bin_seeds
 from torchdensity.modes.climbing import climb
-from torchdensity.modes.search import Landscape, Modes, bin_seeds
+from torchdensity.modes.search import Landscape, Modes, Reached
 from torchdensity.modes.sweep import clustering_factor, follow_modes
 from torchdensity.progress import ConvergenceWarning
 from torchdensity.tensors import as_float_tensor, check_points, widest_float
@@ -126,6 +125,8 @@ class MeanShift(Estimator):
 
     data_: Tensor
     weights_: Tensor | None
+    bounds_: Any
+    period_: Any
     n_iter_: int
     n_unconverged_: int
     _bandwidth: Tensor
@@ -247,14 +248,13 @@ class MeanShift(Estimator):
         seeds = self._seeds(landscape, request, facts["_feature_names"])
         reached = landscape.land(data) if seeds is None else landscape.climb(seeds)
         modes = landscape.merge(reached)
-        if not len(modes.centres) and not landscape.unsettled:
+        if not len(modes.centres) and not reached.unsettled:
             raise ValueError(
                 "no seed is within reach of the data; widen the bandwidth, or change seeds or min_bin_freq"
             )
         by_basin = self.assign == "basin"
-        reached = landscape.land(data) if by_basin and seeds is not None else reached
-        labels = landscape.label(modes, data, reached if by_basin else None, self.cluster_all)
-        _warn_if_unsettled(landscape)
+        climbs = [reached, landscape.land(data)] if by_basin and seeds is not None else [reached]
+        labels = landscape.label(modes, data, climbs[-1] if by_basin else None, self.cluster_all)
         self._commit(
             data.device,
             data_=data,
@@ -267,8 +267,8 @@ class MeanShift(Estimator):
             _kernel=self.kernel,
             _by_basin=by_basin,
             _tensor_input=isinstance(X, Tensor),
-            n_iter_=landscape.iterations,
-            n_unconverged_=landscape.unsettled,
+            n_iter_=reached.stops.iterations,
+            n_unconverged_=self._count_unsettled(climbs),
             **support_facts(request.support),
             **facts,
         )
@@ -305,22 +305,21 @@ class MeanShift(Estimator):
         def build(_: bool) -> Landscape:
             kernel, support = (
                 find_kernel(climbable_kernel(self._kernel)),
-                read_support(self.__dict__["bounds_"], self.__dict__["period_"], query.shape[1]),
+                read_support(self.bounds_, self.period_, query.shape[1]),
             )
             request = Request(
                 None, None, kernel, self.data_.to(dtype), self.weights_, support=support
             )
             return _landscape(request, self._bandwidth, self.max_iter)
 
-        # A copy, so that each call counts its own unsettled seeds.
-        landscape = copy.copy(self._cached((dtype, self.max_iter), build))
+        landscape = self._cached((dtype, self.max_iter), build)
         return landscape, landscape.mixture.fold(query.detach().to(dtype)), shape
 
     @torch.no_grad()
     def _assign(self, X: Any) -> tuple[Tensor, torch.dtype]:
         landscape, query, shape = self._prepare(X)
         reached = landscape.land(query) if self._by_basin else None
-        _warn_if_unsettled(landscape)
+        self._count_unsettled([] if reached is None else [reached])
         modes = Modes(self._centres, self._anchors, self._anchor_labels)
         return landscape.label(modes, query, reached, self.cluster_all).reshape(shape), query.dtype
 
@@ -362,19 +361,16 @@ class MeanShift(Estimator):
             facts["_feature_names"],
         )
         seeds = data if seeds is None else seeds
+        landscapes = (_landscape(requests[i], widths[i], self.max_iter) for i in order)
+        found = list(follow_modes(landscapes, seeds, torch.ones_like(seeds[:, 0])))
+        self._count_unsettled([reached for *_, reached in found])
+        return [found[order.index(i)][0] for i in range(len(order))]
 
-        def landscapes() -> Iterator[Landscape]:
-            for i in order:
-                yield (landscape := _landscape(requests[i], widths[i], self.max_iter))
-                _warn_if_unsettled(landscape)
-
-        found = [
-            modes for modes, _ in follow_modes(landscapes(), seeds, torch.ones_like(seeds[:, 0]))
-        ]
-        return [found[order.index(i)] for i in range(len(order))]
-
-
-def _warn_if_unsettled(landscape: Landscape) -> None:
-    if landscape.unsettled:
-        message = f"{landscape.unsettled} seeds were still moving after max_iter={landscape.limit} steps, and are not modes; raise max_iter"
-        warnings.warn(message, ConvergenceWarning, stacklevel=4)
+    def _count_unsettled(self, climbs: list[Reached]) -> int:
+        if count := sum(reached.unsettled for reached in climbs):
+            message = (
+                f"{count} seeds were still moving after max_iter={self.max_iter} steps, "
+                "and are not modes; raise max_iter"
+            )
+            warnings.warn(message, ConvergenceWarning, stacklevel=4)
+        return count

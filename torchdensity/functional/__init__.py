@@ -1,8 +1,17 @@
 """Stateless, differentiable forms. Points are (..., N, D), and leading batch axes broadcast."""
 
 from torchdensity.functional.density import kde_log_prob
+from torchdensity.functional.histogram import soft_histogram
 from torchdensity.functional.information import entropy, kl_divergence, mutual_information
 from torchdensity.functional.mean_shift import mean_shift
 from torchdensity.functional.neighbors import knn
 
-__all__ = ["entropy", "kde_log_prob", "kl_divergence", "knn", "mean_shift", "mutual_information"]
+__all__ = [
+    "entropy",
+    "kde_log_prob",
+    "kl_divergence",
+    "knn",
+    "mean_shift",
+    "mutual_information",
+    "soft_histogram",
+]

@@ -80,7 +80,7 @@ def _correlated_mass(low: Tensor, high: Tensor, factor: Tensor) -> Tensor:
     shares = (
         engine.draw(_SOBOL_POINTS, dtype=torch.float64).to(low) + (dim == 2) * 0.5 / _SOBOL_POINTS
     )
-    mass, drawn = low.new_ones(()), []
+    mass, drawn = low.new_ones(()), list[Tensor]()
     for d in range(dim):
         mean = sum(factor[d, e] * value for e, value in enumerate(drawn))
         ends = [(edge[..., d, None] - mean) / factor[d, d] for edge in (low, high)]

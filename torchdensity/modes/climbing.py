@@ -24,13 +24,20 @@ class Climb(NamedTuple):
     settled: Tensor
     iterations: int
 
+    @property
+    def usable(self) -> Tensor:
+        return self.settled & (self.strength > -torch.inf)
+
 
 def _moved(mixture: Mixture, points: Tensor, steps: Tensor) -> Tensor:
     return mixture.fold(points + in_data_units(steps[None], mixture.factor)[0])
 
 
 def climb(
-    mixture: Mixture, seeds: Tensor, limit: int, watch: Callable[[Tensor, int], None] | None = None
+    mixture: Mixture,
+    seeds: Tensor,
+    limit: int,
+    watch: Callable[[Tensor, int], object] | None = None,
 ) -> Climb:
     """Plain mean shift. ``watch`` sees all positions, and how many just finished, after each step."""
     ends, strength = seeds.clone(), torch.empty_like(seeds[:, 0])

@@ -1,14 +1,14 @@
 """From seeds to merged modes, and from points to the mode each climbs to."""
 
-import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchdensity.functional.density import Mixture
 from torchdensity.functional.mean_shift import in_data_units
+from torchdensity.modes.cells import group_by_cell, whitened
 from torchdensity.modes.climbing import Climb, climb, polish
 from torchdensity.modes.merging import (
     closest,
@@ -23,6 +23,7 @@ from torchdensity.progress import progress_bar
 _SAME_CANDIDATE, _SAME_MODE = 0.05, 0.5
 _CELLS_FROM_POINTS = 30_000
 _FIRST_CELL, _FINEST_CELL = 0.5, 0.01
+_FEWEST_IN_A_CELL = 4
 
 
 class Modes(NamedTuple):
@@ -31,24 +32,20 @@ class Modes(NamedTuple):
     anchor_labels: Tensor  # (A,)
 
 
-def occupied_cells(cells: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The distinct rows of whole numbers, which one each row is, and how many there are of each."""
-    low = cells.amin(0)
-    sizes = (cells.amax(0) - low + 1).tolist()
-    if math.prod(sizes) > 2**52:
-        return cells.unique(dim=0, return_inverse=True, return_counts=True)
-    keys = (
-        (cells - low).long()
-        * torch.tensor(
-            [math.prod(map(int, sizes[d + 1 :])) for d in range(len(sizes))], device=cells.device
-        )
-    ).sum(1)
-    _, inverse, counts = keys.unique(return_inverse=True, return_counts=True)
-    return (
-        cells.new_empty(len(counts), cells.shape[1]).index_copy_(0, inverse, cells),
-        inverse,
-        counts,
-    )
+class Reached(NamedTuple):
+    """Where many points end, with each shared end listed once."""
+
+    stops: Climb
+    stop_of: Tensor  # for each point
+
+    @property
+    def unsettled(self) -> int:
+        return int((~self.stops.settled)[self.stop_of].sum())
+
+
+def _joined(parts: list[Climb]) -> Climb:
+    ends, strength, settled = (torch.cat([part[i] for part in parts]) for i in range(3))  # type: ignore[misc]
+    return Climb(ends, strength, settled, max(part.iterations for part in parts))
 
 
 class Landscape:
@@ -59,108 +56,78 @@ class Landscape:
     ) -> None:
         self.mixture, self.limit, self.progress = build(dtype, 1e-4), limit, progress
         self.flat = self.mixture.kernel == "epanechnikov"
-        self.precise = build(self.mixture.factor.dtype, None)
         if self.flat:
             self.mixture = build(dtype, None)
-        self.iterations = self.unsettled = 0
+        self.precise = self.mixture if self.flat else build(self.mixture.factor.dtype, None)
 
     def scaled(self, points: Tensor) -> Tensor:
         return in_bandwidths(self.mixture, points)
 
-    def climb(self, seeds: Tensor) -> Climb:
-        """Where each seed stops: for a smooth kernel, at a true maximum."""
+    def climb(self, seeds: Tensor) -> Reached:
+        """Every seed climbs; for a smooth kernel, on to a true maximum."""
         with progress_bar(self.progress, "mean shift", "seeds", len(seeds)) as bar:
-            ends, strength, settled, iterations = climb(
-                self.mixture, seeds, self.limit, lambda _, done: bar.update(done) and None
-            )
-        self.iterations = max(self.iterations, iterations)
-        ends, strength = ends.to(self.precise.data.dtype), strength.to(self.precise.data.dtype)
-        if not self.flat and len(rows := (settled & (strength > -math.inf)).nonzero()[:, 0]):
-            scaled = self.scaled(ends[rows])
-            distinct, cell, _ = (
-                occupied_cells((scaled / _SAME_CANDIDATE).round())
-                if scaled.shape[1] <= 3
-                else (scaled, None, None)
-            )
-            members = (
-                rows.new_empty(len(distinct)).scatter_(
-                    0, cell, torch.arange(len(rows), device=rows.device)
-                )
-                if cell is not None
-                else suppress(scaled, _SAME_CANDIDATE)
-            )
-            cell = closest(scaled, scaled[members])[1] if cell is None else cell
-            polished = polish(self.precise, ends[rows[members]])
-            ends[rows], strength[rows], settled[rows] = (part[cell] for part in polished[:3])
-        self.unsettled += int((~settled).sum())
-        return Climb(ends, strength, settled, iterations)
+            stops = climb(self.mixture, seeds, self.limit, lambda _, done: bar.update(done))
+        dtype, stop_of = self.precise.data.dtype, torch.arange(len(seeds), device=seeds.device)
+        ends, strength, usable = stops.ends.to(dtype), stops.strength.to(dtype), stops.usable
+        if self.flat or not usable.any():
+            return Reached(stops._replace(ends=ends, strength=strength), stop_of)
+        scaled = self.scaled(ends[usable])
+        if scaled.shape[1] <= 3:
+            members, shared, _ = group_by_cell((scaled / _SAME_CANDIDATE).round())
+        else:
+            members = suppress(scaled, _SAME_CANDIDATE)
+            shared = closest(scaled, scaled[members])[1]
+        polished = polish(self.precise, ends[usable][members])._replace(iterations=0)
+        others = Climb(ends[~usable], strength[~usable], stops.settled[~usable], stops.iterations)
+        stop_of[usable] = shared
+        stop_of[~usable] = len(members) + torch.arange(len(others.ends), device=seeds.device)
+        return Reached(_joined([polished, others]), stop_of)
 
-    def land(self, points: Tensor) -> Climb:
+    def land(self, points: Tensor) -> Reached:
         """Like ``climb``. In a crowd, a small cell whose corners all reach one mode speaks for its points."""
         dim = points.shape[1]
         if self.flat or dim > 3 or len(points) < _CELLS_FROM_POINTS:
             return self.climb(points)
-        metric, factor = self.mixture.metric[0], self.mixture.factor
-        offsets = points.to(metric.dtype) - points[0]
-        scaled = offsets @ metric.T if metric.ndim == 2 else offsets / metric
+        origin = points[0].to(self.mixture.factor.dtype)
+        scaled = whitened(self.mixture, points - origin)
         corners = torch.cartesian_prod(*[scaled.new_tensor([0, 1])] * dim).reshape(-1, dim)
-        out = [
-            scaled.new_empty(points.shape),
-            scaled.new_empty(len(points)),
-            points.new_ones(len(points), dtype=torch.bool),
-        ]
-        rows, size = torch.arange(len(points), device=points.device), _FIRST_CELL
+        rows = torch.arange(len(points), device=points.device)
+        stop_of, parts, listed, size = torch.empty_like(rows), [], 0, _FIRST_CELL
         while size > _FINEST_CELL and len(rows):
-            cells, cell, counts = occupied_cells((scaled[rows] / size).floor())
-            crowded = (counts > 3).nonzero()[:, 0]
-            if not len(crowded):
+            cells = (scaled[rows] / size).floor()
+            members, cell_of, counts = group_by_cell(cells)
+            if not len(crowded := (counts >= _FEWEST_IN_A_CELL).nonzero()[:, 0]):
                 break
-            nodes, node, _ = occupied_cells((cells[crowded, None] + corners).flatten(0, 1))
-            unsettled = self.unsettled
-            reached = self.climb(
-                self.mixture.fold(
-                    (points[0] + in_data_units(nodes[None] * size, factor)[0]).to(points.dtype)
-                )
-            )
-            self.unsettled, node = unsettled, node.reshape(len(crowded), -1)
-            ends = self.scaled(reached.ends)[node]
-            agreed = ((ends - ends[:, :1]).norm(dim=2) < _SAME_CANDIDATE).all(1)
-            agreed &= (reached.settled & (reached.strength > -math.inf))[node].all(1)
-            speaker = torch.full_like(counts, -1).index_put_((crowded[agreed],), node[agreed, 0])[
-                cell
-            ]
-            spoken = speaker >= 0
-            for whole, part in zip(out[:2], reached, strict=False):
-                whole[rows[spoken]] = part[speaker[spoken]]
-            rows, size = rows[~spoken], size / 3
-        for whole, part in zip(out, self.climb(points[rows]), strict=False):
-            whole[rows] = part
-        return Climb(out[0], out[1], out[2], self.iterations)
+            nodes = (cells[members[crowded], None] + corners).flatten(0, 1)
+            distinct, node_of, _ = group_by_cell(nodes)
+            seeds = origin + in_data_units(nodes[None, distinct] * size, self.mixture.factor)[0]
+            stops, node_stop = self.climb(self.mixture.fold(seeds.to(points.dtype)))
+            at_corners = node_stop[node_of].reshape(len(crowded), -1)
+            ends = self.scaled(stops.ends)[at_corners]
+            agreed = (
+                ((ends - ends[:, :1]).norm(dim=2) < _SAME_CANDIDATE) & stops.usable[at_corners]
+            ).all(1)
+            speaker = torch.full_like(counts, -1).index_put_(
+                (crowded[agreed],), at_corners[agreed, 0]
+            )[cell_of]
+            stop_of[rows] = listed + speaker
+            parts.append(stops)
+            rows, listed, size = rows[speaker < 0], listed + len(stops.ends), size / 3
+        stops, own = self.climb(points[rows])
+        stop_of[rows] = listed + own
+        return Reached(_joined([*parts, stops]), stop_of)
 
-    def merge(self, reached: Climb) -> Modes:
-        """Only seeds that settled within reach of the data can be modes."""
-        usable = reached.settled & (reached.strength > -math.inf)
-        ends, strength = reached.ends[usable], reached.strength[usable]
+    def merge(self, reached: Reached) -> Modes:
+        """Only stops that some seed settled at, within reach of the data, can be modes."""
+        stops = reached.stops
+        usable = stops.usable & torch.zeros_like(stops.settled).index_fill_(
+            0, reached.stop_of, True
+        )
+        ends, strength = stops.ends[usable], stops.strength[usable]
         if self.flat:
             # Counts come back through a logarithm, so equal ones need rounding to compare equal.
-            strength = (
-                (strength.exp() / 2).round()
-                if self.mixture.weights is None
-                else strength.round(decimals=5)
-            )
-        elif len(ends):
-            # Seeds that shared a polish are identical; one of each is enough to sort.
-            _, copy_of = (
-                torch.stack([strength, ends.sum(1) + ends[:, 0] / math.pi], 1)
-                .contiguous()
-                .view(torch.int64 if ends.dtype == torch.float64 else torch.int32)
-                .sum(1)
-                .unique(return_inverse=True)
-            )
-            one_each = copy_of.new_empty(int(copy_of.max()) + 1).scatter_(
-                0, copy_of, torch.arange(len(ends), device=ends.device)
-            )
-            ends, strength = ends[one_each], strength[one_each]
+            counted = self.mixture.weights is None
+            strength = (strength.exp() / 2).round() if counted else strength.round(decimals=5)
         order = strongest_first(strength, ends, float(self.mixture.factor.abs().max()))
         scaled = self.scaled(ends[order])
         kept = suppress(scaled, 1.0 if self.flat else _SAME_MODE)
@@ -170,38 +137,22 @@ class Landscape:
         leaders, labels = groups.unique(return_inverse=True)
         return Modes(anchors[leaders], anchors, labels)
 
-    def label(self, modes: Modes, points: Tensor, reached: Any, cluster_all: bool) -> Tensor:
+    def label(
+        self, modes: Modes, points: Tensor, reached: Reached | None, cluster_all: bool
+    ) -> Tensor:
         """By the mode nearest to each point's end if ``reached`` is given, else to the point itself."""
         if not len(modes.anchors):
             return torch.full((len(points),), -1, device=points.device)
         anchors = self.scaled(modes.anchors)
-        distances, rows = closest(self.scaled(points if reached is None else reached.ends), anchors)
+        distances, rows = closest(
+            self.scaled(points if reached is None else reached.stops.ends), anchors
+        )
         labels = modes.anchor_labels[rows]
-        if cluster_all:
+        if not cluster_all:
+            labels[distances > 1] = -1
+        if reached is None:
             return labels
-        if reached is not None:
-            distances = closest(self.scaled(points), anchors)[0].masked_fill(
-                ~reached.settled | (distances > 1), math.inf
-            )
-        return labels.masked_fill(distances > 1, -1)
-
-
-def bin_seeds(mixture: Mixture, least: int) -> Tensor:
-    """The nodes of a lattice one bandwidth apart that at least ``least`` rows are nearest to."""
-    data, metric = mixture.data[0], mixture.metric[0]
-    data = data if mixture.weights is None else data[mixture.weights[0] > 0]
-    scaled = data.to(metric.dtype) @ metric.T if metric.ndim == 2 else data / metric
-    cells, cell, counts = occupied_cells(scaled.round())
-    if len(cells) == len(data) and least == 1:
-        return data
-    seeds = in_data_units(cells[None], mixture.factor)[0]
-    if data.shape[1] > 3:
-        # From four dimensions up, a node can lie outside the window of every row in its bin.
-        member = data[
-            cell.new_empty(len(cells)).scatter_(
-                0, cell, torch.arange(len(data), device=cell.device)
-            )
-        ]
-        stranded = closest(cells, scaled)[0] >= 1
-        seeds = torch.where(stranded[:, None], member.to(seeds.dtype), seeds)
-    return mixture.fold(seeds[counts >= least].to(data.dtype))
+        if cluster_all:
+            return labels[reached.stop_of]
+        labels = labels.masked_fill(~reached.stops.settled, -1)[reached.stop_of]
+        return labels.masked_fill(closest(self.scaled(points), anchors)[0] > 1, -1)

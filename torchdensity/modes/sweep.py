@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from torch import Tensor
 
-from torchdensity.modes.search import Landscape
+from torchdensity.modes.search import Landscape, Reached
 
 _RATIO = 2 ** (1 / 8)
 _PLATEAU_STEPS = 4
@@ -15,7 +15,7 @@ _COVERED = 0.98
 
 def follow_modes(
     landscapes: Iterable[Landscape], seeds: Tensor, masses: Tensor
-) -> Iterator[tuple[Tensor, Tensor]]:
+) -> Iterator[tuple[Tensor, Tensor, Reached]]:
     """The modes on each landscape, seeded by the last one's, with the mass that each has gathered."""
     for landscape in landscapes:
         reached = landscape.land(seeds)
@@ -24,7 +24,7 @@ def follow_modes(
             labels = landscape.label(modes, seeds, reached, cluster_all=True)
             masses = masses.new_zeros(len(modes.centres)).index_add_(0, labels, masses)
             seeds = modes.centres.to(seeds.dtype)
-        yield modes.centres.to(seeds.dtype), masses
+        yield modes.centres.to(seeds.dtype), masses, reached
 
 
 def clustering_factor(
@@ -39,7 +39,7 @@ def clustering_factor(
     totals: list[int] = []
     start = 0
     landscapes = (landscape_at(_RATIO**step) for step in range(_MAX_STEPS))
-    for step, (modes, held) in enumerate(follow_modes(landscapes, seeds, masses / masses.sum())):
+    for step, (modes, held, _) in enumerate(follow_modes(landscapes, seeds, masses / masses.sum())):
         counts.append(int((held.sort(descending=True).values.cumsum(0) < _COVERED).sum()) + 1)
         totals.append(len(modes))
         if counts[-1] > max(1, len(seeds) / 2.5):

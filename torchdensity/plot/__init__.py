@@ -5,7 +5,7 @@ from typing import Any
 try:
     from matplotlib.axes import Axes
 except ImportError as error:
-    raise ImportError("pictures need matplotlib: pip install 'torchdensity[plot]'") from error
+    raise ImportError("pictures need matplotlib: pip install matplotlib") from error
 
 from torchdensity.plot.densities import cells, contours, curve, learning_curve, scatter
 from torchdensity.plot.groups import decision_regions, mean_shift
