@@ -16,7 +16,10 @@ def test_the_wheel_works_on_its_own(tmp_path):
     )
     zipfile.ZipFile(wheel).extractall(tmp_path)
     assert (tmp_path / "torchdensity" / "py.typed").exists()
-    program = "import torchdensity as td; print(td.__file__, round(td.KernelDensity(1).fit([0, 1, 3]).score(2), 5))"
+    program = (
+        "import torchdensity as td; "
+        "print(td.__file__, round(td.KernelDensity(1).fit([0, 1, 3]).score(2), 5))"
+    )
     result = subprocess.run(
         [sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True
     )

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from brute_force import KERNELS
+from brute_force import COMPACT, KERNELS
 from scipy import integrate, special, stats
 from torch import distributions
 
@@ -51,6 +51,21 @@ def test_a_large_bounded_cdf_equals_the_mirrored_sum():
     np.testing.assert_allclose(
         td.KernelDensity(0.3, bounds=(0, None)).fit(data).cdf(x), expected.clip(0), atol=1e-10
     )
+
+
+@pytest.mark.parametrize("kernel", ["logistic", *COMPACT])
+@pytest.mark.parametrize("bounds", [None, (None, 1), (0, 1)])
+def test_large_jobs_use_tables_that_agree_with_the_sum(kernel, bounds, monkeypatch):
+    kde = td.KernelDensity(0.3, kernel, trainable=True, bounds=bounds).fit(
+        DATA[:, 0] % 1, sample_weight=WEIGHTS
+    )
+    x = torch.tensor([-math.inf, *np.linspace(-0.52, 1.5, 50), math.inf], requires_grad=True)
+    results = []
+    for pairs in (math.inf, 0):
+        monkeypatch.setattr("torchdensity.functional.quantiles._TABLE_FROM_PAIRS", pairs)
+        value = kde.cdf(x)
+        results.append((value, torch.autograd.grad(value.sum(), [x, kde.log_stretch])))
+    torch.testing.assert_close(*results, atol=1e-8, rtol=0)
 
 
 def test_quantile_ends_and_gradients():

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchdensity.bandwidth.parametrisation import bandwidth_of
 from torchdensity.bandwidth.selection import Request
 from torchdensity.estimators.kernel_base import KernelEstimator
-from torchdensity.functional import probability
+from torchdensity.functional import probability, quantiles
 from torchdensity.functional.arguments import row_indices
 from torchdensity.functional.density import Mixture
 from torchdensity.functional.folded import check_supported, mixture_type
@@ -111,7 +111,7 @@ class KernelDensity(KernelEstimator):
     def cdf(self, X: Any) -> Tensor:
         """P(x <= X) in one dimension, shaped like ``log_prob`` and differentiable."""
         mixture, (query, shape) = self._univariate("cdf"), self._query_points(X)
-        value = probability.distribution_function(mixture, len(query))(query[:, 0].to(mixture.data))
+        value = quantiles.distribution_function(mixture, len(query))(query[:, 0].to(mixture.data))
         return self._like_data(value, query).reshape(shape)
 
     def icdf(self, p: Any) -> Tensor:
@@ -120,7 +120,7 @@ class KernelDensity(KernelEstimator):
         shares = as_float_tensor(p, "p", self.data_.device)
         if ((shares < 0) | (shares > 1)).any():
             raise ValueError("p must lie between 0 and 1")
-        value = probability.quantiles(mixture, shares.reshape(-1).to(mixture.data))
+        value = quantiles.quantiles(mixture, shares.reshape(-1).to(mixture.data))
         return self._like_data(value, shares).reshape(shares.shape)
 
     def box_probability(self, low: Any, high: Any) -> Tensor:

@@ -19,6 +19,7 @@ from torchdensity.functional.arguments import (
 from torchdensity.kernel_lookup import KernelLike, kernel_name, log_kernel_mass, named_kernel
 from torchdensity.pairwise.autograd import log_kernel_sum
 from torchdensity.pairwise.planner import Operands, Options, local_sums
+from torchdensity.tensors import cast
 
 
 def log_of_sum(values: Tensor) -> Tensor:
@@ -113,7 +114,8 @@ class Mixture:
 
     def log_prob(self, query: Tensor, exclude: Tensor | None = None) -> Tensor:
         """Log densities (B, M) at (B, M, D), each without the row that ``exclude`` (B, M) names."""
-        return (self.log_sum(query, exclude) - self.log_normaliser(exclude)).to(query.dtype)
+        log_sum = self.log_sum(query, exclude)
+        return cast(log_sum - cast(self.log_normaliser(exclude), log_sum.dtype), query.dtype)
 
     def draw_rows(self, count: int, generator: torch.Generator | None) -> Tensor:
         if self.weights is None:

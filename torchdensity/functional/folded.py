@@ -13,7 +13,6 @@ from torchdensity.functional.support import Images, Support, reach_for_depth
 from torchdensity.kernel_lookup import named_kernel
 from torchdensity.kernels import GAUSSIAN, Kernel
 from torchdensity.pairwise.problem import FIRST, LOG_UNIT, TOLERANCE, TOTAL, safe_range
-from torchdensity.tensors import widest_float
 
 
 def check_supported(support: Support, kernel: Kernel, matrix: bool, data: Tensor) -> None:
@@ -53,20 +52,13 @@ class FoldedMixture(Mixture):
             extent < safe_range(self.tolerance, self.data.dtype)
             and not named_kernel(self.kernel).compact
         )
-        data = self.data if safe else self.data.to(widest_float(self.data.device))
-        weights, scales = (
-            v if v is None or safe else v.to(data.dtype) for v in (self.weights, self.scales)
-        )
-        return Mixture(
-            data,
-            self.factor,
-            self.kernel,
-            weights,
-            scales,
-            self.tolerance,
-            True,
-            self.cache is not None,
-        )
+        data, weights, scales, rtol = self.data, self.weights, self.scales, self.rtol
+        if not safe and data.dtype != self.start.dtype:
+            data, rtol = data.to(self.start.dtype), self.tolerance
+            weights, scales = (v if v is None else v.to(data.dtype) for v in (weights, scales))
+        plain = Mixture(data, self.factor, self.kernel, weights, scales, rtol, checked=True)
+        plain.cache = self.cache
+        return plain
 
     def _principal(self, query: Tensor) -> tuple[Tensor, bool]:
         """Wide (M, D) queries in the period nearest the data, and whether any had to move."""

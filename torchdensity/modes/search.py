@@ -84,7 +84,7 @@ class Landscape:
         return Reached(_joined([polished, others]), stop_of)
 
     def land(self, points: Tensor) -> Reached:
-        """Like ``climb``. In a crowd, a small cell whose corners all reach one mode speaks for its points."""
+        """Like ``climb``. In a crowd, a cell whose corners all reach one mode speaks for its points."""
         dim = points.shape[1]
         if self.flat or dim > 3 or len(points) < _CELLS_FROM_POINTS:
             return self.climb(points)

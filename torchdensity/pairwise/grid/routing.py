@@ -84,7 +84,7 @@ def _describe(problem: Problem, loops: ModuleType) -> _Source:
         total, channels = float(weights.sum()), [(1.0, weights)]
         if points.sign is not None:
             signed = [(sign, weights * (points.sign[0] == sign)) for sign in (1.0, -1.0)]
-            channels = [channel for channel in signed if channel[1].any()] or channels  # type: ignore[assignment]
+            channels = [channel for channel in signed if channel[1].any()] or channels
     scale = problem.scale[0].cpu().double().numpy()
     origin = np.median(_sample(points, 0 * scale, 1 + 0 * scale), 0)
     extent = (loops.extent(points) - origin) * scale
@@ -165,7 +165,7 @@ def grid_sum(
     exact: Callable[[Problem], Tensor],
     report: Callable[[int], None],
 ) -> Tensor:
-    points, (_, count, total, dim) = problem.points, problem.shape
+    points, (_, _, total, dim) = problem.points, problem.shape
     key = f"grid {loops.__name__}"
     if key not in points.layouts:
         points.layouts[key] = _describe(problem, loops)
