@@ -100,6 +100,8 @@ def test_exact_matches_take_the_vote():
 def test_sample_weights_scale_votes_and_zero_removes_a_row():
     model = td.KNeighborsClassifier(2).fit([0, 0.1, 1, 2], [0, 2, 1, 0], sample_weight=[1, 0, 3, 1])
     np.testing.assert_allclose(model.predict_proba([0.1]), [[0.25, 0.75, 0]])
+    assert model.kneighbors([0.1, 0.1], exclude=[0, 1])[1].tolist() == [[2, 3], [0, 2]]
+    assert model.kneighbors()[1].sort().values.tolist() == [[2, 3], [0, 3], [0, 2]]
 
 
 def test_bayes_rule_links_densities_priors_and_posteriors():

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-ROUNDS = 7
-SECONDS_EACH = 4.0
+ROUNDS = 9
+SECONDS_EACH = 2.5
 
 
 class Contender(NamedTuple):

@@ -19,7 +19,6 @@ from torchdensity.bandwidth.rules import (
     measure_spread,
     rule_bandwidth,
     usable_covariance,
-    warn_if_degenerate,
 )
 from torchdensity.functional.arguments import (
     BANDWIDTH_TYPES,
@@ -225,7 +224,6 @@ def select_bandwidth(request: Request, earlier: tuple[Spread, int] | None = None
         chosen = (_cross_validated if rule == "loo" else _per_axis)(_positive_rows(request), kind)
     if request.on_sphere:
         chosen.degenerate_axes = []
-    warn_if_degenerate(chosen.degenerate_axes)
     # Rounded, so that the bandwidth_ a user reads is exactly the one in use.
     chosen.bandwidth = (chosen.bandwidth * ratio).to(data.dtype).to(chosen.bandwidth.dtype)
     if chosen.steps is not None:

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torchdensity.bandwidth.rules import Spread, measure_spread
+from torchdensity.bandwidth.rules import Spread, measure_spread, warn_if_degenerate
 from torchdensity.bandwidth.selection import Request, select_bandwidth
 from torchdensity.distributed.peers import Peers
 from torchdensity.distributed.shards import Sharded, common_queries
@@ -105,4 +105,6 @@ def _rule_over_ranks(
     # A one-row request whose moments are all known already, so that the rule is the usual one.
     kernel = find_kernel(arguments["kernel"])
     request = Request(arguments["bandwidth"], kind, kernel, origins[:1].to(dtype))
-    return select_bandwidth(request, (spread, 1)).bandwidth
+    chosen = select_bandwidth(request, (spread, 1))
+    warn_if_degenerate(chosen.degenerate_axes)
+    return chosen.bandwidth

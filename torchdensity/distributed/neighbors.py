@@ -84,7 +84,7 @@ class ShardedNeighbors(Sharded):
         }
         if isinstance(whole, KNeighborsClassifier):
             state |= whole._label_state(_all_labels(peers, y, len(data)), outline, None)
-            state |= {"weights_": None, "rows_": None, "_by_distance": whole.weights == "distance"}
+            state |= {"weights_": None, "_kept": None, "_by_distance": whole.weights == "distance"}
         whole._commit(data.device, **state)
         self._whole, self.shard_sizes_ = whole, sizes
         return self

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from torchdensity.bandwidth.parametrisation import bandwidth_of, factor_of, stretched
+from torchdensity.bandwidth.rules import warn_if_degenerate
 from torchdensity.bandwidth.selection import (
     Request,
     check_usable,
@@ -141,6 +142,7 @@ class KernelEstimator(CalibratedDensity):
             chosen, scales = select_adaptive(request)
         else:
             raise ValueError("sample_scale and adaptive=True both set the scales; choose one")
+        warn_if_degenerate(chosen.degenerate_axes)
         self._commit(
             data.device,
             data_=data,

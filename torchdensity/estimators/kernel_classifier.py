@@ -62,21 +62,17 @@ class KernelDensityClassifier(Classifier):
         labels, kernel = self._label_state(y, data, weights), find_kernel(self.kernel)
         kernel.log_mass(data.shape[1])  # Refuses a profile that cannot be normalised.
         bandwidths, degenerate = [], []
-        with warnings.catch_warnings(action="ignore", category=DegenerateDataWarning):
-            for label, rows in zip(
-                labels["_classes"],
-                _class_rows(labels["targets_"], weights, len(labels["_classes"])),
-                strict=True,
-            ):
-                own = data[rows]
-                chosen = rows if (own != own[:1]).any() else slice(None)
-                own_weights = None if weights is None else weights[chosen]
-                request = Request(
-                    self.bandwidth, self.bandwidth_type, kernel, data[chosen], own_weights
-                )
-                selection = select_bandwidth(request)
-                bandwidths.append(selection.bandwidth)
-                degenerate += [label] * bool(selection.degenerate_axes)
+        groups = _class_rows(labels["targets_"], weights, len(labels["_classes"]))
+        for label, rows in zip(labels["_classes"], groups, strict=True):
+            own = data[rows]
+            chosen = rows if (own != own[:1]).any() else slice(None)
+            own_weights = None if weights is None else weights[chosen]
+            request = Request(
+                self.bandwidth, self.bandwidth_type, kernel, data[chosen], own_weights
+            )
+            selection = select_bandwidth(request)
+            bandwidths.append(selection.bandwidth)
+            degenerate += [label] * bool(selection.degenerate_axes)
         if degenerate:
             message = (
                 f"the classes {degenerate[:20]} have constant or dependent columns, whose bandwidths were "

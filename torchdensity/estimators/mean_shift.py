@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchdensity.bandwidth.parametrisation import factor_of
+from torchdensity.bandwidth.rules import warn_if_degenerate
 from torchdensity.bandwidth.selection import Request, kernel_ratio, select_bandwidth
 from torchdensity.estimators.base import Estimator, fitting, like_input
 from torchdensity.estimators.density import sample_weights
@@ -43,6 +44,12 @@ def _landscape(request: Request, bandwidth: Tensor, limit: int) -> Landscape:
     return Landscape(build, request.data.dtype, limit, request.progress)
 
 
+def _resolved(request: Request) -> Tensor:
+    chosen = select_bandwidth(request)
+    warn_if_degenerate(chosen.degenerate_axes)
+    return chosen.bandwidth
+
+
 def _masses(request: Request) -> Tensor:
     return torch.ones_like(request.data[:, 0]) if request.weights is None else request.weights
 
@@ -63,7 +70,7 @@ def _automatic_bandwidth(request: Request, limit: int) -> Tensor:
         weights=weights,
         progress=False,
     )
-    base = select_bandwidth(sample).bandwidth
+    base = _resolved(sample)
     power = 2 if base.ndim == 2 else 1
     factor = clustering_factor(
         lambda f: _landscape(sample, base * f**power, limit), sample.data, _masses(sample)
@@ -240,9 +247,7 @@ class MeanShift(Estimator):
         )
         automatic = isinstance(request.bandwidth, str) and request.bandwidth == "auto"
         bandwidth = (
-            _automatic_bandwidth(request, self.max_iter)
-            if automatic
-            else select_bandwidth(request).bandwidth
+            _automatic_bandwidth(request, self.max_iter) if automatic else _resolved(request)
         )
         landscape, data = _landscape(request, bandwidth, self.max_iter), request.data
         seeds = self._seeds(landscape, request, facts["_feature_names"])
@@ -349,7 +354,7 @@ class MeanShift(Estimator):
         """The modes (K, D) at each bandwidth. From narrow to wide, each starts from the last one's."""
         data, facts = self._training_points(X)
         requests = [self._request(data, sample_weight, bandwidth) for bandwidth in bandwidths]
-        widths = [select_bandwidth(request).bandwidth for request in requests]
+        widths = [_resolved(request) for request in requests]
         order = sorted(
             range(len(widths)), key=lambda i: float(factor_of(widths[i]).square().mean())
         )

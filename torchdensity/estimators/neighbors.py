@@ -34,8 +34,15 @@ class NeighborsEstimator(Estimator):
 
     def _prepared(self, X: Any, exclude: Any) -> tuple[Tensor, Tensor | None, tuple[int, ...]]:
         query, shape = self._query_points(X)
-        rows = excluded_rows(exclude, shape, self.data_)
+        rows = self._excluded(exclude, shape)
         return query.to(torch.promote_types(query.dtype, self.data_.dtype)), rows, shape
+
+    def _excluded(self, exclude: Any, shape: tuple[int, ...]) -> Tensor | None:
+        return excluded_rows(exclude, shape, self.data_)
+
+    def _as_given(self, rows: Tensor) -> Tensor:
+        """Rows of ``data_``, numbered as in the data that ``fit`` was given."""
+        return rows
 
     def _search(self, query: Tensor, k: int, exclude: Tensor | None) -> tuple[Tensor, Tensor]:
         """Distances, without gradients, and rows; both (M, k)."""
@@ -107,10 +114,12 @@ class NeighborsEstimator(Estimator):
         k = self._k if n_neighbors is None else n_neighbors
         distances, rows = self._search(query, k, rows)
         distances = self._differentiable(distances, query, rows)
-        return like_input(distances.reshape(*shape, k), X), like_input(rows.reshape(*shape, k), X)
+        return like_input(distances.reshape(*shape, k), X), like_input(
+            self._as_given(rows).reshape(*shape, k), X
+        )
 
     def _training_rows(self) -> tuple[Tensor, Tensor]:
         """The data shaped as queries, and its row numbers."""
         self._require_fitted()
         rows = torch.arange(len(self.data_), device=self.data_.device)
-        return self.data_[:, 0] if self._flat else self.data_, rows
+        return self.data_[:, 0] if self._flat else self.data_, self._as_given(rows)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchdensity.estimators.base import fitting
 from torchdensity.estimators.classifier import Classifier
-from torchdensity.estimators.density import sample_weights
+from torchdensity.estimators.density import excluded_rows, sample_weights
 from torchdensity.estimators.neighbors import NeighborsEstimator
 from torchdensity.functional.arguments import check_choice
 from torchdensity.functional.density import log_of_sum
@@ -32,12 +32,12 @@ class KNeighborsClassifier(NeighborsEstimator, Classifier):
     array(['near'], dtype='<U4')
     """
 
-    _tensors = ("data_", "targets_", "class_totals_", "weights_", "rows_")
+    _tensors = ("data_", "targets_", "class_totals_", "weights_", "_kept")
     _facts = ("_k", "_cosine", "_by_distance", "_classes", "_class_dtype")
 
     weights: str
     weights_: Tensor | None
-    rows_: Tensor | None
+    _kept: Tensor | None  # which of the given rows are in data_, if not all
     _by_distance: bool
 
     def __init__(
@@ -51,15 +51,15 @@ class KNeighborsClassifier(NeighborsEstimator, Classifier):
 
     @fitting
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Copy the data. Rows of weight zero are dropped; ``rows_`` then lists those kept."""
+        """Copy the data. A row of weight zero is never a neighbour, but keeps its number."""
         check_choice(self.weights, ("uniform", "distance"), "weights")
         data, state = self._neighbor_state(X)
         weights = sample_weights(sample_weight, data)
-        state |= self._label_state(y, data, weights) | {"rows_": None}
+        state |= self._label_state(y, data, weights) | {"_kept": None}
         if weights is None or weights.all():
             data = data.clone(memory_format=torch.contiguous_format)
         else:
-            rows = state["rows_"] = weights.nonzero()[:, 0]
+            rows, state["_kept"] = weights.nonzero()[:, 0], weights > 0
             check_neighbor_count(self.n_neighbors, "n_neighbors", len(rows))
             data, weights, state["targets_"] = data[rows], weights[rows], state["targets_"][rows]
         weights = None if weights is None else weights.clone()
@@ -71,6 +71,15 @@ class KNeighborsClassifier(NeighborsEstimator, Classifier):
             **state,
         )
         return self
+
+    def _excluded(self, exclude: Any, shape: tuple[int, ...]) -> Tensor | None:
+        rows = excluded_rows(exclude, shape, self.data_ if self._kept is None else self._kept)
+        if rows is None or self._kept is None:
+            return rows
+        return torch.where(self._kept, self._kept.cumsum(0) - 1, -1)[rows]
+
+    def _as_given(self, rows: Tensor) -> Tensor:
+        return rows if self._kept is None else self._kept.nonzero()[rows, 0]
 
     def _votes(self, distances: Tensor, rows: Tensor) -> Tensor:
         """Each neighbour's vote (M, K), on a scale of its own for each query."""

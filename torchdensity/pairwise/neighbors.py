@@ -88,7 +88,7 @@ def _search(
             if len(slices) == 1:
                 cache[key] = points
         r2, rows = backend_module(backend, "nearest").nearest(Search(queries, points, scale, k))
-        points.expected_queries += count
+        points.note_queries(count)
         best = (
             (r2, rows) if best is None else merge_nearest([best[0], r2], [best[1], rows + start], k)
         )

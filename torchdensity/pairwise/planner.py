@@ -185,7 +185,7 @@ def log_sum(operands: Operands, options: Options) -> Forward:
     if options.memo is not None and needs_swapped_pass(operands, options.wanted):
         options.memo["prepared"] = frame, queries
     if options.cache is not None:
-        frame.points.expected_queries += count
+        frame.points.note_queries(count)
     total = sums[..., TOTAL]
     value = total.log().add_(sums[..., LOG_UNIT])
     if frame.log_unit is not None:
@@ -209,7 +209,7 @@ def log_sum(operands: Operands, options: Options) -> Forward:
 def local_sums(operands: Operands, options: Options) -> Tensor:
     """The sums up to the first moments, for finite queries."""
     frame = frame_for(operands, options)
-    frame.points.expected_queries += operands.query.shape[1]
+    frame.points.note_queries(operands.query.shape[1])
     sums = frame.sums(frame.cloud(operands.query, operands.query_ids), frame.points, Moments.FIRST)
     if frame.log_unit is not None:
         sums[..., LOG_UNIT] += frame.log_unit

@@ -36,6 +36,10 @@ class Cloud:
         parts = (self.residual, self.log_weight, self.sign, self.stretch, self.ids, self.baseline)
         return Cloud(change(self.coords), *(p if p is None else change(p) for p in parts))  # type: ignore[arg-type]
 
+    def note_queries(self, count: int) -> None:
+        """A handful of queries costs as much as a full block of them."""
+        self.expected_queries += max(count, 64)
+
     def __getitem__(self, index: Any) -> "Cloud":
         return self.map(lambda values: values[index])
 
