@@ -38,6 +38,26 @@ def _targets():
     return on_cpu + (["torch-cuda", "triton-cuda"] if torch.cuda.is_available() else [])
 
 
+@pytest.fixture(autouse=INTERPRETED, scope="session")
+def _quick_interpreter():
+    """The interpreter's time goes by steps, not by their size; half of it is repeated patching."""
+    from triton.runtime import interpreter
+
+    from torchdensity.pairwise.backends import triton_nearest, triton_sum
+
+    for launches in (*triton_sum.LAUNCHES.values(), *triton_nearest.LAUNCHES.values()):
+        launches[0] = launches[0]._replace(columns=max(launches[0].columns, 64))
+    call, seen = interpreter.InterpretedFunction.__call__, set()
+
+    def patch_once(function, *arguments, **options):
+        if function in seen:
+            return function.rewrite()(*arguments, **options)
+        seen.add(function)
+        return call(function, *arguments, **options)
+
+    interpreter.InterpretedFunction.__call__ = patch_once
+
+
 def pytest_collection_modifyitems(config, items):
     if INTERPRETED:
         items[:] = [item for item in items if "backend" in getattr(item, "fixturenames", ())]

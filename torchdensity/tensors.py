@@ -66,8 +66,17 @@ def _from_array(values: Any, name: str) -> Tensor:
         # torch can share neither read-only memory nor negative strides.
         array = np.require(array, np.float32 if single else np.float64, ["C", "W", "A"])
     except (TypeError, ValueError) as error:
-        raise TypeError(f"{name} must hold only numbers: {error}") from None
+        raise TypeError(f"{name} must hold only numbers{_first_stray(array)}: {error}") from None
     return torch.from_numpy(array)
+
+
+def _first_stray(array: np.ndarray[Any, Any]) -> str:
+    for index, value in np.ndenumerate(array):
+        try:
+            np.float64(value).item()
+        except (TypeError, ValueError):
+            return f", but has {value!r} at {list(index)}"
+    return ""
 
 
 def as_array(tensor: Tensor) -> np.ndarray[Any, Any]:

@@ -1,5 +1,6 @@
 """Scott's and Silverman's rules, from moments that can be accumulated batch by batch."""
 
+import math
 import warnings
 from typing import NamedTuple
 
@@ -16,68 +17,74 @@ class DegenerateDataWarning(UserWarning):
 
 
 class Spread(NamedTuple):
-    """Weighted moments. Offsets from a real point keep a constant column's variance exactly zero."""
+    """Weighted moments. Offsets from a real point keep a constant column's variance exactly zero.
+
+    All but ``weight`` are relative to it, so that the weights' unit cannot overflow them.
+    """
 
     origin: Tensor
-    weight: Tensor
-    squared_weight: Tensor
+    weight: float
+    concentration: float  # the sum of squared shares
     mean: Tensor  # of the offsets
     scatter: Tensor  # (D,) or (D, D)
 
     @property
-    def effective_size(self) -> Tensor:
+    def effective_size(self) -> float:
         """Kish's: the number of equal weights that would be as informative."""
-        return self.weight.square() / self.squared_weight
+        return 1 / self.concentration
 
     @property
     def covariance(self) -> Tensor:
-        spare = self.weight - self.squared_weight / self.weight
-        return self.scatter / spare.clamp_min(self.weight * torch.finfo(spare.dtype).eps)
+        return self.scatter / max(1 - self.concentration, torch.finfo(self.scatter.dtype).eps)
 
 
 def measure_spread(
     data: Tensor, weights: Tensor | None, full: bool, before: Spread | None = None
 ) -> Spread:
     """The moments of (N, D) data, together with those measured ``before``."""
+    if before is not None and len(data) == 0:
+        return before
     wide, spread = widest_float(data.device), before
-    origin = (
-        data[0 if weights is None else weights.argmax()].to(wide)
-        if before is None
-        else before.origin
-    )
+    origin = data[0 if weights is None else weights.argmax()].to(wide)
     step = max(256, _CHUNK_ELEMENTS // data.shape[1])
     for start in range(0, len(data), step):
         offsets = data[start : start + step] - origin
-        w = (
-            offsets.new_ones(len(offsets))
-            if weights is None
-            else weights[start : start + step].to(wide)
-        )
-        weight = w.sum()
-        mean = w @ offsets / weight.clamp_min(torch.finfo(wide).tiny)
+        if weights is None:
+            weight, concentration = float(len(offsets)), 1 / len(offsets)
+            shares = offsets.new_full((len(offsets),), concentration)
+        else:
+            shares = weights[start : start + step].to(wide)
+            if not (weight := float(shares.sum())):
+                continue
+            shares = shares / weight
+            concentration = float(shares @ shares)
+        mean = shares @ offsets
         offsets -= mean
-        scatter = (offsets.mT * w) @ offsets if full else w @ offsets.square_()
-        part = Spread(origin, weight, w @ w, mean, scatter)
-        spread = part if spread is None else _merge(spread, part)
+        scatter = (offsets.mT * shares) @ offsets if full else shares @ offsets.square_()
+        part = Spread(origin, weight, concentration, mean, scatter)
+        spread = part if spread is None else merge_spreads(spread, part)
     assert spread is not None
     return spread
 
 
-def _merge(one: Spread, other: Spread) -> Spread:
-    weight, gap = one.weight + other.weight, other.mean - one.mean
-    share = other.weight / weight.clamp_min(torch.finfo(weight.dtype).tiny)
-    between = (gap.outer(gap) if one.scatter.ndim == 2 else gap.square()) * one.weight * share
-    squared_weight = one.squared_weight + other.squared_weight
-    scatter = one.scatter + other.scatter + between
-    return Spread(one.origin, weight, squared_weight, one.mean + gap * share, scatter)
+def merge_spreads(one: Spread, other: Spread) -> Spread:
+    weight, gap = one.weight + other.weight, (other.origin - one.origin) + (other.mean - one.mean)
+    kept, share = one.weight / weight, other.weight / weight
+    between = gap.outer(gap) if one.scatter.ndim == 2 else gap.square()
+    scatter = kept * one.scatter + share * other.scatter + kept * share * between
+    concentration = kept**2 * one.concentration + share**2 * other.concentration
+    return Spread(one.origin, weight, concentration, one.mean + gap * share, scatter)
 
 
 def usable_covariance(spread: Spread, dtype: torch.dtype) -> tuple[Tensor, list[int]]:
     """The covariance (or variances) made positive definite, and the axes that needed it."""
     covariance = spread.covariance
     variance = covariance.diagonal() if covariance.ndim == 2 else covariance
-    if not variance.isfinite().all():
-        raise ValueError("bandwidth: the variance of X overflows; rescale X or sample_weight")
+    least, most = map(float, variance.aminmax())
+    if not most < math.inf:
+        raise ValueError("bandwidth: the variance of X overflows; rescale X")
+    if least > 0 and covariance.ndim == 1:
+        return variance, []
     constant = variance == 0
     if constant.all():
         raise ValueError(
@@ -110,7 +117,7 @@ def warn_if_degenerate(axes: list[int]) -> None:
         )
 
 
-def rule_bandwidth(rule: str, size: Tensor, covariance: Tensor, kind: str) -> Tensor:
+def rule_bandwidth(rule: str, size: float, covariance: Tensor, kind: str) -> Tensor:
     """The Gaussian bandwidth (), (D,) or (D, D) for an effective ``size``."""
     dim = len(covariance)
     shrink = (size if rule == "scott" else size * (dim + 2) / 4) ** (-2 / (dim + 4))

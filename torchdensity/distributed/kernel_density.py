@@ -1,5 +1,6 @@
 """A kernel density whose rows are spread over ranks."""
 
+import functools
 import math
 from typing import Any, Self
 
@@ -7,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torchdensity.bandwidth.rules import Spread, measure_spread, warn_if_degenerate
+from torchdensity.bandwidth.rules import measure_spread, merge_spreads, warn_if_degenerate
 from torchdensity.bandwidth.selection import Request, select_bandwidth
 from torchdensity.distributed.peers import Peers
 from torchdensity.distributed.shards import Sharded, common_queries
@@ -95,16 +96,11 @@ def _rule_over_ranks(
     own = peers.each(
         lambda: None if points is None else measure_spread(points, weights, kind == "full")
     )
-    shards = [s for s in peers.facts(None if own is None else [t.cpu() for t in own]) if s]
-    origins, weight, squared, means, scatters = map(torch.stack, zip(*shards, strict=True))
-    means = means + (origins - origins[0])
-    mean = weight @ means / weight.sum()
-    gaps = means - mean
-    between = (gaps.mT * weight) @ gaps if kind == "full" else weight @ gaps.square()
-    spread = Spread(origins[0], weight.sum(), squared.sum(), mean, scatters.sum(0) + between)
+    on_host = own and own._make(t.cpu() if isinstance(t, Tensor) else t for t in own)
+    spread = functools.reduce(merge_spreads, filter(None, peers.facts(on_host)))
     # A one-row request whose moments are all known already, so that the rule is the usual one.
     kernel = find_kernel(arguments["kernel"])
-    request = Request(arguments["bandwidth"], kind, kernel, origins[:1].to(dtype))
+    request = Request(arguments["bandwidth"], kind, kernel, spread.origin[None].to(dtype))
     chosen = select_bandwidth(request, (spread, 1))
     warn_if_degenerate(chosen.degenerate_axes)
     return chosen.bandwidth

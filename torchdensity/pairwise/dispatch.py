@@ -22,6 +22,7 @@ BACKENDS = ("torch", "numba", "triton")
 # About a fiftieth of a second on the torch back end. Below it, nobody should wait for a compiler.
 _WORK_WORTH_COMPILING = 5e7
 _CALL_OVERHEAD_WORK = 1e6
+_PROXY_MODE = torch._C._TorchDispatchModeKey.PROXY
 
 _forced: ContextVar[str | None] = ContextVar("torchdensity_backend", default=None)
 _listeners: ContextVar[tuple[list["Pass"], ...]] = ContextVar("torchdensity_passes", default=())
@@ -108,6 +109,11 @@ def choose_backend(
     like: Tensor, variant: object, work: float, built_in: bool = True, training: bool = False
 ) -> str:
     """Pick the back end for a loop ``variant``; ``work`` counts pairs times their cost in axes."""
+    if torch._C._is_tracing() or torch._C._get_dispatch_mode(_PROXY_MODE) is not None:
+        raise RuntimeError(
+            "torchdensity's loops depend on their inputs' values, which a trace would freeze; "
+            "use torch.compile or torch.export"
+        )
     forced = _forced.get()
     compiled = None if forced == "torch" else _compiled_backend(like.device, built_in, forced)
     if compiled is None:

@@ -46,10 +46,15 @@ def _lay_out(cloud: Cloud, scale: Array, sort: bool) -> Layout:
     return layout
 
 
+def worth_sorting(queries: Cloud, points: Cloud) -> bool:
+    """Whether the pairs are many enough for pruning to repay it."""
+    count = max(queries.coords.shape[1], points.expected_queries)
+    return count > _SORT_COST_IN_PAIRS < points.coords.shape[1]
+
+
 def lay_out_both(queries: Cloud, points: Cloud, scale: Array) -> list[Layout]:
-    """Sorted if the pairs are many enough for pruning to repay it."""
     (batch, count, dim), others = queries.coords.shape, points.coords.shape[1]
-    sort = max(count, points.expected_queries) > _SORT_COST_IN_PAIRS < others
+    sort = worth_sorting(queries, points)
     jobs = [
         functools.partial(_lay_out, queries, scale, sort and count > LEAF),
         functools.partial(_lay_out, points, scale, sort),

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchdensity.pairwise.backends import numba_rows, torch_nearest
 from torchdensity.pairwise.backends.numba_cache import entry, inner
 from torchdensity.pairwise.backends.numba_distances import (
     INF,
@@ -195,11 +196,10 @@ def _search_blocks(
 
 
 def nearest(search: Search) -> tuple[Tensor, Tensor]:
-    (batch, count, dim), points, k = (
-        search.queries.coords.shape,
-        search.points.coords.shape[1],
-        search.k,
-    )
+    if numba_rows.rows_are_quicker(search.queries, search.points):
+        return torch_nearest.dense_search(search, numba_rows.distances)
+    batch, count, dim = search.queries.coords.shape
+    points, k = search.points.coords.shape[1], search.k
     scale = as_array(search.scale)
     width = LANE_BYTES // scale.itemsize
     queries, layout = lay_out_both(search.queries, search.points, scale)

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchdensity.pairwise.backends import numba_rows, torch_sum
 from torchdensity.pairwise.backends.numba_distances import (
     PRODUCT_DIMENSIONS,
     PRODUCT_ROUNDINGS,
@@ -58,6 +59,9 @@ def _values(cloud: Cloud, layout: Layout, as_points: bool) -> Values:
 
 
 def kernel_sum(problem: Problem) -> Tensor:
+    plain = not (problem.moments or problem.kernel.max_norm)
+    if plain and numba_rows.rows_are_quicker(problem.queries, problem.points):
+        return torch_sum.dense_sum(problem, numba_rows.distances)
     batch, queries, points, dim = problem.shape
     kernel, scale, dtype = problem.kernel, as_array(problem.scale), problem.dtype
     width = LANE_BYTES // scale.itemsize

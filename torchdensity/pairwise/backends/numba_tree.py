@@ -202,12 +202,14 @@ def _bound_nodes(x: Any, scale: Any, tree: Any, first: int, last: int) -> None:
         start = pointer(tree.first_leaf, 0)[node] * LEAF
         slot = b * tree.order.shape[1] + start
         order, tile = pointer(tree.order, slot), pointer(tree.tiles, slot * dim)
-        for j in range(LEAF):
-            if start + j >= count:
-                order[j] = order[j - 1]
-            point = pointer(x, (b * count + order[j]) * dim)
-            for d in range(dim):
-                tile[d * LEAF + j] = point[d]
+        for j in range(count - start, LEAF):
+            order[j] = order[j - 1]
+        # In runs of axes, since a whole column of the tile would evict itself from the cache.
+        for run in range(0, dim, 32):
+            for j in range(LEAF):
+                point = pointer(x, (b * count + order[j]) * dim)
+                for d in range(run, min(run + 32, dim)):
+                    tile[d * LEAF + j] = point[d]
         width = lane_count(tile)
         for d in range(dim):
             least = most = load(tile, d * LEAF)

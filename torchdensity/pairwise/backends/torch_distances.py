@@ -8,6 +8,8 @@ from torch import Tensor
 from torchdensity.pairwise.problem import Cloud, Trust
 from torchdensity.tensors import widest_float
 
+Measure = Callable[[Cloud, Cloud, Tensor], Tensor]
+
 _PRODUCT_DIMENSIONS = 4
 _CPU_TILE, _ACCELERATOR_TILE = 2**18, 2**24
 
@@ -16,10 +18,10 @@ def _tile_size(like: Tensor) -> int:
     return _CPU_TILE if like.device.type == "cpu" else _ACCELERATOR_TILE
 
 
-def tile_limits(queries: Tensor, points: int) -> tuple[int, int, int]:
-    """Batch elements, queries and points in a tile that stays in cache."""
+def tile_limits(queries: Tensor, points: int, copies: bool = True) -> tuple[int, int, int]:
+    """Batch elements, queries and points in a tile that stays in cache, with any ``copies`` of them."""
     size, (_, count, dim) = _tile_size(queries), queries.shape
-    most_rows = max(8 * size // dim, 1)
+    most_rows = max(8 * size // dim, 1) if copies else size
     columns = min(points, size // min(count, 256), most_rows)
     rows = min(count, size // columns, most_rows)
     return max(1, min(size // (rows * columns), most_rows // (rows + columns))), rows, columns
@@ -35,9 +37,14 @@ class TilePairs:
         scale: Tensor,
         max_norm: bool,
         trust_for: Callable[[float], Trust | None],
+        measure: Measure | None = None,
     ) -> None:
+        """``measure`` is another back end's loop for exact distances."""
         self._queries, self._points, self._scale = queries, points, scale
         self._centred: tuple[Tensor, Tensor] | None = None
+        if measure is not None:
+            self.r2 = measure(queries, points, scale)
+            return
         _, count, dim = queries.coords.shape
         # The wide type also keeps the product out of reach of TF32, bfloat16 and autocast.
         wide = widest_float(scale.device)

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from torchdensity.pairwise.backends.torch_distances import TilePairs, tile_limits
+from torchdensity.pairwise.backends.torch_distances import Measure, TilePairs, tile_limits
 from torchdensity.pairwise.neighbors import merge_nearest
 from torchdensity.pairwise.problem import Cloud, Search
 from torchdensity.pairwise.tiles import Schedule, TileShape, search_with_pruning
@@ -15,14 +15,19 @@ Best = tuple[Tensor, Tensor]
 
 
 def nearest(search: Search) -> Best:
-    return search_with_pruning(search, _PRUNING, _dense_search, _scheduled_search)
+    return search_with_pruning(search, _PRUNING, dense_search, _scheduled_search)
 
 
 def _improve(
-    search: Search, group: slice, queries: Cloud, index: Tensor | slice, best: Best | None
+    search: Search,
+    group: slice,
+    queries: Cloud,
+    index: Tensor | slice,
+    best: Best | None,
+    measure: Measure | None = None,
 ) -> Best:
     points = search.points[group, index]
-    r2 = TilePairs(queries, points, search.scale[group], False, search.trust).r2
+    r2 = TilePairs(queries, points, search.scale[group], False, search.trust, measure).r2
     if queries.ids is not None and points.ids is not None:
         # Distances that overflowed must still come before the excluded row.
         r2.clamp_max_(torch.finfo(r2.dtype).max)
@@ -37,15 +42,16 @@ def _outputs(search: Search) -> Best:
     return r2, torch.empty_like(r2, dtype=torch.long)
 
 
-def _dense_search(search: Search) -> Best:
+def dense_search(search: Search, measure: Measure | None = None) -> Best:
     (batch, count, _), points = search.queries.coords.shape, search.points.coords.shape[1]
-    sets, rows, columns = tile_limits(search.queries.coords, points)
+    sets, rows, columns = tile_limits(search.queries.coords, points, measure is None)
     columns, out = max(columns, 4 * search.k), _outputs(search)
     for b in range(0, batch, sets):
         for i in range(0, count, rows):
             at, best = (slice(b, b + sets), slice(i, i + rows)), None
             for j in range(0, points, columns):
-                best = _improve(search, at[0], search.queries[at], slice(j, j + columns), best)
+                index = slice(j, j + columns)
+                best = _improve(search, at[0], search.queries[at], index, best, measure)
             assert best is not None
             out[0][at], out[1][at] = best
     return out

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchdensity import kernels
-from torchdensity.pairwise.backends.torch_distances import TilePairs, tile_limits
+from torchdensity.pairwise.backends.torch_distances import Measure, TilePairs, tile_limits
 from torchdensity.pairwise.problem import Cloud, Moments, Problem, empty_unit, merge_sums
 from torchdensity.pairwise.tiles import Schedule, TileShape, may_stop, with_pruning
 
@@ -14,23 +14,21 @@ _PRUNING = TileShape(queries=256, points=128, min_queries=1024, min_pairs=2**24)
 
 
 def kernel_sum(problem: Problem) -> Tensor:
-    return with_pruning(problem, _PRUNING, _dense_sum, _scheduled_sum)
+    return with_pruning(problem, _PRUNING, dense_sum, _scheduled_sum)
 
 
-def _dense_sum(problem: Problem) -> Tensor:
+def dense_sum(problem: Problem, measure: Measure | None = None) -> Tensor:
     batch, queries, points, _ = problem.shape
-    sets, rows, columns = tile_limits(problem.queries.coords, points)
+    sets, rows, columns = tile_limits(problem.queries.coords, points, measure is None)
     if batch <= sets and queries <= rows and points <= columns:
-        return _tile_sum(problem, problem.queries, problem.points, problem.scale)
+        return _tile_sum(problem, problem.queries, problem.points, problem.scale, measure)
     out = problem.new_sums()
     for b in range(0, batch, sets):
         group = slice(b, b + sets)
         for i in range(0, queries, rows):
-            block = problem.queries[group, i : i + rows]
+            block, scale = problem.queries[group, i : i + rows], problem.scale[group]
             parts = [
-                _tile_sum(
-                    problem, block, problem.points[group, j : j + columns], problem.scale[group]
-                )
+                _tile_sum(problem, block, problem.points[group, j : j + columns], scale, measure)
                 for j in range(0, points, columns)
             ]
             out[group, i : i + rows] = (
@@ -67,9 +65,11 @@ def _scheduled_sum(problem: Problem, schedule: Schedule) -> Tensor:
     return out
 
 
-def _tile_sum(problem: Problem, queries: Cloud, points: Cloud, scale: Tensor) -> Tensor:
+def _tile_sum(
+    problem: Problem, queries: Cloud, points: Cloud, scale: Tensor, measure: Measure | None = None
+) -> Tensor:
     kernel, dtype, moments = problem.kernel, problem.dtype, problem.moments
-    pairs = TilePairs(queries, points, scale, kernel.max_norm, problem.trust)
+    pairs = TilePairs(queries, points, scale, kernel.max_norm, problem.trust, measure)
     r2 = pairs.r2
     stretches = [
         cloud.stretch.unsqueeze(axis)

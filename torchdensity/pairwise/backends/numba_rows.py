@@ -1,0 +1,54 @@
+"""Squared distances for a handful of queries, read straight from the rows of the points.
+
+So few queries would leave the lanes empty, and could not repay copying the points into tiles.
+"""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchdensity.pairwise.backends.numba_cache import REORDERABLE, entry
+from torchdensity.pairwise.backends.numba_lanes import pointer
+from torchdensity.pairwise.backends.numba_layout import worth_sorting
+from torchdensity.pairwise.backends.numba_tree import BOX_DIMENSIONS
+from torchdensity.pairwise.problem import Cloud
+from torchdensity.pairwise.threads import run_in_chunks
+from torchdensity.tensors import as_array
+
+# In nanoseconds: the torch operations that reduce the distances.
+_FIXED_COST = 50_000
+
+
+def rows_are_quicker(queries: Cloud, points: Cloud) -> bool:
+    (batch, count, dim), others = queries.coords.shape, points.coords.shape[1]
+    if batch > 1 or points.residual is not None:
+        return False
+    if dim <= BOX_DIMENSIONS and worth_sorting(queries, points):
+        return False
+    in_tiles = 3 + 0.6 * dim + (0 if points.geometry else 10 + 1.5 * dim)
+    return others * (in_tiles - count * (5 + 0.07 * dim)) > _FIXED_COST
+
+
+@functools.partial(entry, fastmath=REORDERABLE)
+def _measure(q: Any, x: Any, scale: Any, out: Any, first: int, last: int) -> None:
+    dim, widths = len(scale), pointer(scale, 0)
+    for j in range(first, last):
+        point = pointer(x, j * dim)
+        for i in range(len(q)):
+            query, total = pointer(q, i * dim), widths[0] * np.float32(0)
+            for d in range(dim):
+                u = (point[d] - query[d]) * widths[d]
+                total += u * u
+            out[i, j] = total
+
+
+def distances(queries: Cloud, points: Cloud, scale: Tensor) -> Tensor:
+    """(1, M, N), by differences."""
+    q, x = as_array(queries.coords)[0], as_array(points.coords)[0]
+    out = np.empty((len(q), len(x)), x.dtype)
+    seconds = len(x) * (len(q) * (3 + 0.07 * x.shape[1]) + 0.3 * x.shape[1]) * 1e-9
+    run_in_chunks(functools.partial(_measure, q, x, as_array(scale)[0], out), len(x), seconds)
+    return torch.from_numpy(out[None])
