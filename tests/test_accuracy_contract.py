@@ -114,10 +114,11 @@ def test_reduced_precision_settings_change_nothing(backend, kind):
 
 
 @pytest.mark.skipif(INTERPRETED, reason="too large for the interpreter")
-def test_millions_of_equal_terms_do_not_drift(backend):
+@pytest.mark.parametrize("count", [1, 8])
+def test_millions_of_equal_terms_do_not_drift(backend, count):
     data = torch.full((3_000_000, 1), 0.3)
     data[0] = 0
-    query = torch.zeros(2, 1)
+    query = torch.zeros(count, 1)
     assert_meets_contract(kde_log_prob(query, data, 1.0), query, data, 1.0)
 
 
@@ -128,6 +129,20 @@ def test_large_heavy_tailed_job_with_default_pruning(backend, dtype, dim):
     query = data[::4] + torch.randn(5000, dim, dtype=dtype)
     actual = td.KernelDensity(0.3).fit(data)(query)
     assert_meets_contract(actual[:100], query[:100], data, 0.3)
+
+
+@pytest.mark.parametrize("kernel", ["gaussian", "exponential", "biweight"])
+@pytest.mark.parametrize(("count", "dim"), [(150_000, 3), (2000, 300)])
+def test_few_queries_are_read_against_the_rows(dtype, monkeypatch, kernel, count, dim):
+    layout = pytest.importorskip("torchdensity.pairwise.backends.numba_layout")
+    monkeypatch.delattr(layout, "build_tree")
+    data, rows = clusters(count, dim, dtype) + 1e4, torch.tensor([5, count - 1])
+    query = data[rows] + torch.tensor([[0.0], [3.0]])
+    bandwidth = random_bandwidth("diagonal", dim, 2 * dim**0.5 if kernel in COMPACT else 0.5)
+    options = {"weights": torch.rand(count), "scales": torch.rand(count) + 0.5, "exclude": rows}
+    with td.use_backend("numba"):
+        actual = kde_log_prob(query, data, bandwidth, kernel, **options)
+    assert_meets_contract(actual, query, data, bandwidth, kernel, **options)
 
 
 def test_batch_axes_broadcast(backend, eager_pruning):

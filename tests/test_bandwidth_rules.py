@@ -81,3 +81,13 @@ def test_bad_bandwidths(bandwidth):
         td.KernelDensity(bandwidth).fit(LINE)
     with pytest.raises(ValueError, match="bandwidth"):
         kde_log_prob(LINE, LINE, bandwidth)
+
+
+@pytest.mark.parametrize("unit", [1e-300, 1e300])
+@pytest.mark.parametrize("rule", ["scott", "sheather-jones", "loo"])
+def test_the_weights_unit_is_irrelevant(rule, unit):
+    X, weights = torch.randn(200, 2, dtype=torch.float64), torch.rand(200, dtype=torch.float64)
+    plain, scaled = (td.KernelDensity(rule).fit(X, None, w) for w in (weights, weights * unit))
+    torch.testing.assert_close(scaled.bandwidth_, plain.bandwidth_)
+    torch.testing.assert_close(scaled(X), plain(X))
+    torch.testing.assert_close(scaled.p_value(X), plain.p_value(X))

@@ -187,3 +187,17 @@ def test_in_a_pipeline(model):
     scaled = StandardScaler().fit_transform(X)
     pipeline = make_pipeline(StandardScaler(), clone(model)).fit(X, y)
     np.testing.assert_allclose(answers(pipeline, X), answers(model.fit(scaled, y), scaled))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_tracing_is_refused(model):
+    X, y = sample()
+    model.fit(X, y)
+    with pytest.raises(RuntimeError, match="trace would freeze"):
+        torch.jit.trace(model, X)
+
+
+def test_a_stray_cell_is_named(model):
+    table = pd.DataFrame({"a": [1.0, 2.0, 3.0], "b": pd.array([1, None, 3], dtype="Int64")})
+    with pytest.raises(TypeError, match=r"<NA> at \[1, 1\]"):
+        model.fit(table, [0, 1, 0])

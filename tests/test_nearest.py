@@ -62,6 +62,15 @@ def test_long_lists(backend, eager_pruning, dim, k):
     check_search(clusters(200, dim), clusters(6000, dim), k)
 
 
+@pytest.mark.skipif(INTERPRETED, reason="too large for the interpreter")
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+@pytest.mark.parametrize(("count", "dim"), [(200_000, 3), (3000, 200)])
+def test_few_queries(backend, dtype, metric, count, dim):
+    data = clusters(count, dim, dtype)
+    check_search(data[:2], data, 40, metric, torch.tensor([0, 7]))
+    assert knn(data[:2], data, 1, metric=metric)[0].tolist() == [[0], [0]]
+
+
 def test_a_large_set_is_searched_in_slices(backend, monkeypatch):
     monkeypatch.setattr("torchdensity.pairwise.neighbors._SLICE_BYTES", 400)
     data = torch.randn(200, 16)

@@ -40,8 +40,10 @@ def as_float_tensor(values: Any, name: str, device: torch.device | None = None) 
     device = tensor.device if device is None else device
     if tensor.layout != torch.strided:
         raise TypeError(f"{name} is sparse; convert it with .to_dense()")
+    if tensor.dtype in (torch.float32, torch.float64) and tensor.device == device:
+        return tensor
     if tensor.dtype == torch.float32:
-        return tensor if tensor.device == device else tensor.to(device)
+        return tensor.to(device)
     if tensor.is_complex():
         raise TypeError(f"{name} is complex; pass the real and imaginary parts as two columns")
     half = tensor.is_floating_point() and tensor.dtype != torch.float64
@@ -87,7 +89,8 @@ def as_array(tensor: Tensor) -> np.ndarray[Any, Any]:
 def all_finite(values: Tensor) -> bool:
     if values.is_cpu:
         # Waking torch's threads for this would leave them spinning against the pair loops.
-        return bool(np.isfinite(values.numpy(force=True)).all())
+        finite = np.isfinite(values.numpy(force=True))
+        return np.count_nonzero(finite) == finite.size
     return bool(values.isfinite().all())
 
 

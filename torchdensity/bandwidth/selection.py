@@ -81,7 +81,8 @@ def check_usable(bandwidth: Tensor, dtype: torch.dtype) -> None:
     if factor.ndim == 2 and not factor.isfinite().all():
         raise ValueError("bandwidth: a matrix must be finite, symmetric and positive definite")
     widths = factor.diagonal() if factor.ndim == 2 else factor
-    if not widths.reciprocal().to(dtype).log().isfinite().all():
+    largest = torch.finfo(dtype).max
+    if not all(1 / largest < width < largest for width in as_array(widths).tolist()):
         raise ValueError(
             f"bandwidth must be positive and finite in {dtype}, got {bandwidth.tolist()}"
         )

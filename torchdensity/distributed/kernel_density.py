@@ -96,7 +96,9 @@ def _rule_over_ranks(
     own = peers.each(
         lambda: None if points is None else measure_spread(points, weights, kind == "full")
     )
-    on_host = own and own._make(t.cpu() if isinstance(t, Tensor) else t for t in own)
+    on_host = own and own._replace(
+        origin=own.origin.cpu(), mean=own.mean.cpu(), scatter=own.scatter.cpu()
+    )
     spread = functools.reduce(merge_spreads, filter(None, peers.facts(on_host)))
     # A one-row request whose moments are all known already, so that the rule is the usual one.
     kernel = find_kernel(arguments["kernel"])

@@ -15,6 +15,8 @@ from torchdensity.tensors import as_float_tensor, check_points, check_size, is_t
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 _DESCRIPTION = "description"
 _FUNCTION = {"function": True}
+with torch.inference_mode(False):
+    _UNPLACED = torch.empty(0, dtype=torch.float32, device="cpu")
 
 
 class NotFittedError(ValueError, AttributeError):
@@ -72,14 +74,15 @@ class Estimator(nn.Module):
     n_features_in_: int
     _feature_names: list[str] | None
     _flat: bool  # fitted on (N,), so it scores elementwise
+    _placement: Tensor  # empty; follows .to()
+    _moved: bool
+    _cache: dict[Any, Any]
 
     def __init__(self, **parameters: Any) -> None:
         super().__init__()
         # Past Module.__setattr__, which would adopt a Parameter or Module given as an argument.
         self.__dict__.update(parameters)
-        self._placement = torch.empty(0, dtype=torch.float32, device="cpu")
-        self._moved = False
-        self._cache: dict[Any, Any] = {}
+        self.__dict__.update(_placement=_UNPLACED, _moved=False, _cache={})
 
     # scikit-learn's protocol
 
@@ -183,14 +186,15 @@ class Estimator(nn.Module):
             query = query[..., None]
         self._check_features(query.shape[-1] if query.ndim else 1, name)
         check_size(query.numel() // self.n_features_in_, 1, name)
-        return query.reshape(-1, self.n_features_in_), tuple(query.shape[:-1])
+        rows = query if query.ndim == 2 else query.reshape(-1, self.n_features_in_)
+        return rows, tuple(query.shape[:-1])
 
     # State
 
     def _commit(self, device: torch.device, **state: Any) -> None:
-        self.__dict__.update(
-            state, _placement=self._placement.new_empty(0, device=device), _cache={}
-        )
+        if device != self._placement.device:
+            state["_placement"] = self._placement.new_empty(0, device=device)
+        self.__dict__.update(state, _cache={})
 
     def _cached(self, key: Any, build: Callable[[bool], Any]) -> Any:
         """``build(True)``, kept until a fitted tensor changes, or ``build(False)`` if that is unsafe."""

@@ -26,7 +26,7 @@ from torchdensity.estimators.growth import Appender
 from torchdensity.functional.arguments import check_rtol
 from torchdensity.functional.density import Mixture
 from torchdensity.kernel_lookup import KernelLike, find_kernel, kernel_name
-from torchdensity.tensors import as_float_tensor, check_scales, widest_float
+from torchdensity.tensors import as_float_tensor, cast, check_scales, widest_float
 
 
 class KernelEstimator(CalibratedDensity):
@@ -130,7 +130,7 @@ class KernelEstimator(CalibratedDensity):
         check_rtol(self.rtol)
         request, state = self._request(
             data,
-            data[len(data) - added :],
+            data if added == len(data) else data[len(data) - added :],
             weights=weights,
             scales=scales,
             random_state=self.random_state,
@@ -165,7 +165,7 @@ class KernelEstimator(CalibratedDensity):
         self, reference: Tensor | None = None, stretch: Tensor | None = None
     ) -> None:
         if not self.trainable:
-            self.log_stretch = self.reference_factor = None
+            self._parameters["log_stretch"] = self._buffers["reference_factor"] = None
             return
         if reference is None or stretch is None:
             reference = self._fixed_factor().clone()
@@ -188,7 +188,7 @@ class KernelEstimator(CalibratedDensity):
         self._start_training_from(*trained)
 
     def _fixed_factor(self) -> Tensor:
-        return factor_of(self._bandwidth.to(widest_float(self._bandwidth.device)))
+        return factor_of(cast(self._bandwidth, widest_float(self._bandwidth.device)))
 
     def _factor(self) -> Tensor:
         if self.reference_factor is None or self.log_stretch is None:
@@ -225,7 +225,7 @@ class KernelEstimator(CalibratedDensity):
         def build(reused: bool) -> Mixture:
             check_rtol(self.rtol)
             return self._mixture_type()(
-                self.data_.to(dtype)[None],
+                cast(self.data_, dtype)[None],
                 self._factor()[None],
                 kernel_name(self._kernel),
                 column(self.weights_),
@@ -244,7 +244,7 @@ class KernelEstimator(CalibratedDensity):
         query = self._as_points(query)
         mixture = self._mixture(query.dtype)
         rows = excluded_rows(exclude, shape, self.data_)
-        query = query.to(mixture.data.dtype)[None]
+        query = cast(query, mixture.data.dtype)[None]
         return mixture.log_prob(query, None if rows is None else rows[None]).reshape(shape)
 
     def loo_log_prob(self) -> Tensor:

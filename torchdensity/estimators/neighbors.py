@@ -8,8 +8,14 @@ from torch import Tensor
 from torchdensity.estimators.base import Estimator, like_input
 from torchdensity.estimators.density import excluded_rows
 from torchdensity.functional.arguments import check_choice
-from torchdensity.functional.neighbors import METRICS, check_neighbor_count, with_gradients
+from torchdensity.functional.neighbors import (
+    METRICS,
+    check_neighbor_count,
+    distances_to,
+    may_differentiate,
+)
 from torchdensity.pairwise.neighbors import check_directions, nearest
+from torchdensity.tensors import cast
 
 
 class NeighborsEstimator(Estimator):
@@ -35,7 +41,7 @@ class NeighborsEstimator(Estimator):
     def _prepared(self, X: Any, exclude: Any) -> tuple[Tensor, Tensor | None, tuple[int, ...]]:
         query, shape = self._query_points(X)
         rows = self._excluded(exclude, shape)
-        return query.to(torch.promote_types(query.dtype, self.data_.dtype)), rows, shape
+        return cast(query, torch.promote_types(query.dtype, self.data_.dtype)), rows, shape
 
     def _excluded(self, exclude: Any, shape: tuple[int, ...]) -> Tensor | None:
         return excluded_rows(exclude, shape, self.data_)
@@ -53,9 +59,9 @@ class NeighborsEstimator(Estimator):
         return distances[0], rows[0]
 
     def _differentiable(self, distances: Tensor, query: Tensor, rows: Tensor) -> Tensor:
-        return with_gradients(
-            distances[None], query[None], self.data_[None], rows[None], self._cosine
-        )[0]
+        if not may_differentiate(query, self.data_):
+            return distances
+        return distances_to(query[None], self.data_[None], rows[None], self._cosine)[0]
 
     def _ball(self, query: Tensor, exclude: Tensor | None, tally: Any) -> tuple[Tensor, Tensor]:
         """Each query's radius (M,), and ``tally(rows, inside)`` (M, ...) of the rows within it.
@@ -114,9 +120,10 @@ class NeighborsEstimator(Estimator):
         k = self._k if n_neighbors is None else n_neighbors
         distances, rows = self._search(query, k, rows)
         distances = self._differentiable(distances, query, rows)
-        return like_input(distances.reshape(*shape, k), X), like_input(
-            self._as_given(rows).reshape(*shape, k), X
-        )
+        rows = self._as_given(rows)
+        if len(shape) != 1:
+            distances, rows = distances.reshape(*shape, k), rows.reshape(*shape, k)
+        return like_input(distances, X), like_input(rows, X)
 
     def _training_rows(self) -> tuple[Tensor, Tensor]:
         """The data shaped as queries, and its row numbers."""

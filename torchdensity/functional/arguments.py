@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchdensity.tensors import as_float_tensor, check_size, widest_float
+from torchdensity.tensors import as_float_tensor, cast, check_size, widest_float
 
 BANDWIDTH_TYPES = ("scalar", "diagonal", "full")
 _TIGHTEST_RTOL = 1e-13
@@ -26,7 +26,7 @@ def check_choice(value: Any, choices: tuple[Any, ...], name: str) -> None:
 
 
 def check_count(value: Any, name: str, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+    if isinstance(value, bool) or not isinstance(value, int | numbers.Integral):
         raise TypeError(f"{name} must be a whole number, got {value!r}")
     if int(value) < least:
         raise ValueError(f"{name} must be at least {least}, got {value}")
@@ -99,7 +99,8 @@ def read_bandwidth(bandwidth: Any, bandwidth_type: str | None, data: Tensor) -> 
             raise ValueError(f"bandwidth must be positive and finite, got {bandwidth}")
         value = data.new_ones((), dtype=wide) * bandwidth
     else:
-        value = as_float_tensor(bandwidth, "bandwidth", data.device).to(wide)
+        value = as_float_tensor(bandwidth, "bandwidth", data.device)
+        value = cast(value, wide)
     kind = bandwidth_type or BANDWIDTH_TYPES[min(value.ndim, 2)]
     axes = BANDWIDTH_TYPES.index(kind)
     if value.ndim == 0 and axes:

@@ -29,7 +29,7 @@ def check_neighbor_count(k: Any, name: str, available: int) -> int:
     return count
 
 
-def _distances_to(query: Tensor, data: Tensor, rows: Tensor, cosine: bool) -> Tensor:
+def _chunk_distances(query: Tensor, data: Tensor, rows: Tensor, cosine: bool) -> Tensor:
     chosen = data[torch.arange(len(data), device=data.device)[:, None, None], rows]
     valid = query.isfinite().all(2, keepdim=True)
     if cosine:
@@ -46,24 +46,27 @@ def _distances_to(query: Tensor, data: Tensor, rows: Tensor, cosine: bool) -> Te
     return torch.where(valid, distances, query.detach().abs().sum(2, keepdim=True))
 
 
-def with_gradients(
-    distances: Tensor, query: Tensor, data: Tensor, rows: Tensor, cosine: bool
-) -> Tensor:
-    """The distances to ``rows`` again, as part of the graph, if anything could differentiate them."""
-    recording = torch.is_grad_enabled() and (query.requires_grad or data.requires_grad)
-    transformed = (
+def _is_traced() -> bool:
+    return (
         torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
     )
-    if not (recording or transformed):
-        return distances
+
+
+def may_differentiate(query: Tensor, data: Tensor) -> bool:
+    return (torch.is_grad_enabled() and (query.requires_grad or data.requires_grad)) or _is_traced()
+
+
+def distances_to(query: Tensor, data: Tensor, rows: Tensor, cosine: bool) -> Tensor:
+    """The distances to ``rows`` again, as part of the graph."""
     step = max(1, _CHUNK_ELEMENTS // (len(rows) * rows.shape[2] * query.shape[2]))
-    if transformed or query.shape[1] <= step:
-        return _distances_to(query, data, rows, cosine)
+    if _is_traced() or query.shape[1] <= step:
+        return _chunk_distances(query, data, rows, cosine)
     from torch.utils.checkpoint import checkpoint
 
     chunks = zip(query.split(step, 1), rows.split(step, 1), strict=True)
     return torch.cat(
-        [checkpoint(_distances_to, q, data, r, cosine, use_reentrant=False) for q, r in chunks], 1
+        [checkpoint(_chunk_distances, q, data, r, cosine, use_reentrant=False) for q, r in chunks],
+        1,
     )
 
 
@@ -88,7 +91,9 @@ def knn(
     exclude = query_rows(exclude, query, data, batch)
     query, data = batch.fold_queries(query, 1), batch.fold(data, 2)
     distances, rows = nearest(query, data, k, exclude, cosine)
-    return batch.unfold(with_gradients(distances, query, data, rows, cosine)), batch.unfold(rows)
+    if may_differentiate(query, data):
+        distances = distances_to(query, data, rows, cosine)
+    return batch.unfold(distances), batch.unfold(rows)
 
 
 def log_sphere_area(dim: int) -> float:

@@ -53,7 +53,7 @@ def log_kernel_sum(
 
 
 def _without_autocast(like: Tensor) -> contextlib.AbstractContextManager[Any]:
-    kind = like.device.type
+    kind = "cpu" if like.is_cpu else like.device.type
     if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
         return torch.autocast(kind, enabled=False)
     return contextlib.nullcontext()

@@ -21,6 +21,14 @@ def unit_vectors(points: Tensor) -> Tensor:
     return points / points.norm(dim=-1, keepdim=True)
 
 
+def _unit_slice(points: Tensor, cache: dict[Any, Any], key: Any) -> Tensor:
+    """``unit_vectors`` to the last bit, remembering its two divisors instead of a second copy."""
+    if key not in cache:
+        largest = points.abs().amax(-1, keepdim=True)
+        cache[key] = largest, (points / largest).norm(dim=-1, keepdim=True)
+    return (points / cache[key][0]).div_(cache[key][1])
+
+
 def check_directions(points: Tensor, name: str) -> None:
     low, high = points.aminmax(dim=-1)
     if (zero := (low == 0) & (high == 0)).any():
@@ -82,9 +90,8 @@ def _search(
                 if exclude is None
                 else torch.arange(start, stop, device=data.device).expand(batch, -1)
             )
-            points = Cloud(
-                unit_vectors(data[:, start:stop]) if cosine else data[:, start:stop], ids=ids
-            )
+            part = data[:, start:stop]
+            points = Cloud(_unit_slice(part, cache, (start, stop)) if cosine else part, ids=ids)
             if len(slices) == 1:
                 cache[key] = points
         r2, rows = backend_module(backend, "nearest").nearest(Search(queries, points, scale, k))

@@ -91,7 +91,7 @@ class Frame:
             )
             self.scale = data.new_ones(batch, dim)
         else:
-            self.scale = metric.reciprocal().to(dtype).expand(batch, dim).contiguous()
+            self.scale = torch.reciprocal(metric.expand(batch, dim), out=data.new_empty(batch, dim))
             if not options.checked and not all_finite(self.scale.log()):
                 raise ValueError(f"bandwidth must be positive and finite in {dtype}")
         self.points = self.cloud(data, ids)
@@ -186,8 +186,8 @@ def log_sum(operands: Operands, options: Options) -> Forward:
         options.memo["prepared"] = frame, queries
     if options.cache is not None:
         frame.points.note_queries(count)
-    total = sums[..., TOTAL]
-    value = total.log().add_(sums[..., LOG_UNIT])
+    total = sums.select(2, TOTAL)
+    value = total.log().add_(sums.select(2, LOG_UNIT))
     if frame.log_unit is not None:
         value = value + frame.log_unit
     by_query = by_bandwidth = nothing

@@ -41,7 +41,7 @@ class Block(NamedTuple):
 
     dim: int
     scale: Any
-    coords: Any  # (D, LEAF)
+    coords: Any  # (D, width)
     residual: Any
     has_residual: bool
     max_norm: bool
@@ -55,38 +55,51 @@ class Block(NamedTuple):
 
 
 def scratch_size(dim: int, width: int) -> int:
-    return (LEAF + dim + dim // AXIS_RUN + 2) * width + (AXIS_RUN + 2) * LEAF + dim
+    return (LEAF + 3 * dim + dim // AXIS_RUN + 2) * width + (AXIS_RUN + 2) * LEAF + dim
+
+
+@functools.partial(inner, inline="always")
+def query_row(queries: Any, b: int, place: int) -> int:
+    """Which query, counted across the batch, takes a place; the last fills the spare places."""
+    count = queries.coords.shape[1]
+    place = min(place, count - 1)
+    return b * count + (queries.order[b, place] if queries.order.size else place)
+
+
+@inner
+def gather(queries: Any, values: Any, axes: int, b: int, start: int, lanes: Any) -> None:
+    """Copy a block's values, ``axes`` for each query, into rows of lanes."""
+    width = lane_count(lanes)
+    for lane in range(width):
+        own = pointer(values, query_row(queries, b, start + lane) * axes)
+        for d in range(axes):
+            lanes[d * width + lane] = own[d]
 
 
 @inner
 def open_block(
-    queries: Any,
-    residual: Any,
-    scale: Any,
-    b: int,
-    start: int,
-    settings: Any,
-    scratch: Any,
-    rows: Any,
+    queries: Any, scale: Any, b: int, start: int, settings: Any, scratch: Any, rows: Any
 ) -> Any:
     """Lay out the scratch space, and centre the queries on their mean to keep products small."""
     width, dim = lane_count(scratch), scale.shape[1]
-    runs = (dim + AXIS_RUN - 1) // AXIS_RUN
+    runs, has_residual = (dim + AXIS_RUN - 1) // AXIS_RUN, queries.residual.size > 0
     packed = pointer(scratch, LEAF * width)
     centred = pointer(packed, (AXIS_RUN + 2) * LEAF)
-    norms = pointer(centred, dim * width)
+    coords, residual = pointer(centred, dim * width), pointer(centred, 2 * dim * width)
+    norms = pointer(centred, 3 * dim * width)
     centre = pointer(norms, (runs + 1) * width)
-    offset = (b * queries.tiles.shape[1] + start // LEAF) * dim * LEAF + start % LEAF
-    coords, own_residual = pointer(queries.tiles, offset), pointer(residual, offset)
+    gather(queries, pointer(queries.coords, 0), dim, b, start, coords)
+    if has_residual:
+        gather(queries, pointer(queries.residual, 0), dim, b, start, residual)
     total = spread(scratch, 0)
     for run in range(runs):
         norm = spread(scratch, 0)
         for d in range(run * AXIS_RUN, min(run * AXIS_RUN + AXIS_RUN, dim)):
-            q = load(coords, d * LEAF)
+            q = load(coords, d * width)
             centre[d] = lane_sum(q * (1 / width))
             u = q - centre[d]
-            if residual.size:
-                u += load(own_residual, d * LEAF)
+            if has_residual:
+                u += load(residual, d * width)
             u *= scale[b, d]
             store(centred, d * width, u * -2.0)
             norm += u * u
@@ -94,7 +107,7 @@ def open_block(
         total += norm
     store(norms, runs * width, total)
     return Block(
-        dim, pointer(scale, b * dim), coords, own_residual, residual.size > 0,
+        dim, pointer(scale, b * dim), coords, residual, has_residual,
         settings.max_norm, centre, centred, norms, lane_sum(total) / width, packed, scratch, rows,
     )  # fmt: skip
 
@@ -123,7 +136,7 @@ def push_children(block: Any, tree: Any, b: int, node: int, stack: Any, depth: i
 def _box_gap(block: Any, low: Any, high: Any) -> Any:
     gap2 = spread(low, 0)
     for d in range(block.dim):
-        q = load(block.coords, d * LEAF)
+        q = load(block.coords, d * lane_count(low))
         u = maximum(maximum(low[d] - q, q - high[d]), 0.0) * block.scale[d]
         gap2 = maximum(gap2, u * u) if block.max_norm else gap2 + u * u
     return gap2 * (1 - _ROUNDING_MARGIN)
@@ -133,7 +146,7 @@ def _box_gap(block: Any, low: Any, high: Any) -> Any:
 def _ball_gap(block: Any, centre: Any, radius: Any) -> Any:
     even = odd = spread(centre, 0)
     for d in range(block.dim):
-        u = (load(block.coords, d * LEAF) - centre[d]) * block.scale[d]
+        u = (load(block.coords, d * lane_count(centre)) - centre[d]) * block.scale[d]
         even, odd = odd, even + u * u
     gap = maximum(sqrt(even + odd) * (1 - _ROUNDING_MARGIN) - radius * (1 + _ROUNDING_MARGIN), 0.0)
     return gap * gap
@@ -159,7 +172,7 @@ def by_differences(block: Any, x: Any, x_residual: Any, count: int) -> None:
     zero = spread(r2, 0)
     if block.dim <= 2 and not (block.has_residual or block.max_norm):
         last = (block.dim - 1) * LEAF
-        q_first, q_last = load(block.coords, 0), load(block.coords, last)
+        q_first, q_last = load(block.coords, 0), load(block.coords, (block.dim - 1) * width)
         first_scale, last_scale = spread(r2, scale[0]), spread(r2, scale[1] if last else 0)
         for j in range(count):
             u, v = (q_first - x[j]) * first_scale, (q_last - x[last + j]) * last_scale
@@ -172,10 +185,10 @@ def by_differences(block: Any, x: Any, x_residual: Any, count: int) -> None:
         for start in range(0, block.dim, AXIS_RUN):
             sum_i = sum_j = zero
             for d in range(start, min(start + AXIS_RUN, block.dim)):
-                q = load(block.coords, d * LEAF)
+                q = load(block.coords, d * width)
                 u, v = q - x[d * LEAF + i], q - x[d * LEAF + j]
                 if block.has_residual:
-                    q = load(block.residual, d * LEAF)
+                    q = load(block.residual, d * width)
                     u += q - x_residual[d * LEAF + i]
                     v += q - x_residual[d * LEAF + j]
                 u, v = u * scale[d], v * scale[d]

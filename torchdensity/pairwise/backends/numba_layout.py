@@ -1,7 +1,7 @@
 """A cloud of points as the Numba loops read it."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -29,7 +29,35 @@ class Layout(NamedTuple):
     def ids(self, ids: Tensor | None) -> Array:
         """As wide as the coordinates, so that they fill the same lanes."""
         kind = np.int32 if self.residual.itemsize == 4 else np.int64
-        return np.empty((0, 0), kind) if ids is None else self.in_order(ids).astype(kind)
+        return absent(2, kind) if ids is None else self.in_order(ids).astype(kind)
+
+
+class Queries(NamedTuple):
+    """In the caller's order: each block gathers its own. An empty array means none."""
+
+    order: Array  # in which to take them
+    coords: Array
+    residual: Array
+    ids: Array
+    stretch: Array
+    baseline: Array
+
+
+@functools.cache
+def absent(axes: int, dtype: Any) -> Array:
+    return np.empty((0,) * axes, dtype)
+
+
+def _queries(cloud: Cloud, order: Array) -> Queries:
+    x = as_array(cloud.coords)
+    return Queries(
+        order,
+        x,
+        absent(3, x.dtype) if cloud.residual is None else as_array(cloud.residual),
+        absent(2, np.int64) if cloud.ids is None else as_array(cloud.ids),
+        absent(2, x.dtype) if cloud.stretch is None else as_array(cloud.stretch),
+        absent(2, x.dtype) if cloud.baseline is None else as_array(cloud.baseline),
+    )
 
 
 def _lay_out(cloud: Cloud, scale: Array, sort: bool) -> Layout:
@@ -37,7 +65,7 @@ def _lay_out(cloud: Cloud, scale: Array, sort: bool) -> Layout:
     if known is not None and (known.is_sorted or not sort):
         return known
     x = as_array(cloud.coords)
-    layout = Layout(build_tree(x, scale, sort), np.empty((0, 0, 0, 0), x.dtype), sort)
+    layout = Layout(build_tree(x, scale, sort), absent(4, x.dtype), sort)
     if cloud.residual is not None:
         residual = layout.in_order(cloud.residual).reshape(len(x), -1, LEAF, x.shape[2])
         layout = layout._replace(residual=residual.swapaxes(2, 3).copy())
@@ -52,14 +80,16 @@ def worth_sorting(queries: Cloud, points: Cloud) -> bool:
     return count > _SORT_COST_IN_PAIRS < points.coords.shape[1]
 
 
-def lay_out_both(queries: Cloud, points: Cloud, scale: Array) -> list[Layout]:
+def lay_out_both(queries: Cloud, points: Cloud, scale: Array) -> tuple[Queries, Layout]:
     (batch, count, dim), others = queries.coords.shape, points.coords.shape[1]
     sort = worth_sorting(queries, points)
-    jobs = [
-        functools.partial(_lay_out, queries, scale, sort and count > LEAF),
-        functools.partial(_lay_out, points, scale, sort),
-    ]
+    if not sort or count <= LEAF:
+        return _queries(queries, absent(2, np.int32)), _lay_out(points, scale, sort)
     # Large trees share their own work out among the threads.
-    seconds = min(count, others) * batch * (100 * sort + 3 * dim) * 1e-9
+    seconds = min(count, others) * batch * (100 + 3 * dim) * 1e-9
     fresh = not queries.geometry and not points.geometry
-    return run_each(jobs, seconds if fresh and (count + others) * (dim + 30) < 2e6 else 0)
+    own, layout = run_each(
+        [functools.partial(_lay_out, cloud, scale, True) for cloud in (queries, points)],
+        seconds if fresh and (count + others) * (dim + 30) < 2e6 else 0,
+    )
+    return _queries(queries, own.tree.order), layout

@@ -14,9 +14,11 @@ from torchdensity.pairwise.backends.numba_distances import (
     PRODUCT_ROUNDINGS,
     exclude_pairs,
     gap_to_node,
+    gather,
     measure_leaf,
     open_block,
     push_children,
+    query_row,
     scratch_size,
 )
 from torchdensity.pairwise.backends.numba_lanes import (
@@ -128,10 +130,8 @@ def _append_loose(
 @entry
 def _search_blocks(
     queries: Any,
-    query_ids: Any,
     tree: Any,
     ids: Any,
-    no_residual: Any,
     scale: Any,
     settings: Any,
     out: Any,
@@ -148,13 +148,14 @@ def _search_blocks(
     best, best_rows = cache_line(pointer(lists, 0)), cache_line(pointer(list_rows, 0))
     in_step = k <= _LONGEST_SORTED
     worst = pointer(best, (k - 1 if in_step else settings.room) * width)
+    own_ids = pointer(best_rows, (settings.room + 1) * width)
     stack, filled = pointer(indices, LEAF + 4), pointer(indices, LEAF + 4 + MAX_DEPTH)
     blocks = (settings.queries + width - 1) // width
     for task in range(first, last):
         b, start = task // blocks, task % blocks * width
-        block = open_block(
-            queries, no_residual, scale, b, start, settings, space, pointer(indices, 0)
-        )
+        block = open_block(queries, scale, b, start, settings, space, pointer(indices, 0))
+        if ids.size:
+            gather(queries, pointer(queries.ids, 0), np.intp(1), b, start, own_ids)
         for i in range(settings.room + 1):
             store(best, i * width, spread(best, INF))
             store(best_rows, i * width, spread(best_rows, 0))
@@ -176,7 +177,6 @@ def _search_blocks(
             x, rows = pointer(tree.tiles, slot * dim), pointer(tree.order, slot)
             measure_leaf(block, x, x, count, settings, settings.product)
             if ids.size:
-                own_ids = pointer(query_ids, b * queries.order.shape[1] + start)
                 exclude_pairs(block, own_ids, pointer(ids, slot), count)
             if in_step:
                 _insert_sorted(block.r2, count, rows, best, best_rows, k)
@@ -184,7 +184,7 @@ def _search_blocks(
                 _append_loose(block.r2, count, rows, best, best_rows, worst, filled, settings)
 
         for lane in range(min(width, settings.queries - start)):
-            at = (b * settings.queries + queries.order[b, start + lane]) * k
+            at = query_row(queries, b, start + lane) * k
             source, step = (lane, width) if in_step else (lane * settings.room, 1)
             if not in_step:
                 _cut_to_k(
@@ -203,7 +203,7 @@ def nearest(search: Search) -> tuple[Tensor, Tensor]:
     scale = as_array(search.scale)
     width = LANE_BYTES // scale.itemsize
     queries, layout = lay_out_both(search.queries, search.points, scale)
-    query_ids, ids = queries.ids(search.queries.ids), layout.ids(search.points.ids)
+    ids = layout.ids(search.points.ids)
     trust = search.trust(PRODUCT_ROUNDINGS * float(np.finfo(scale.dtype).eps) / 2)
     room = k if k <= _LONGEST_SORTED else k + k // 2 + 2 * LEAF
     settings = Settings(k, room, points, count, False, dim > 2 * PRODUCT_DIMENSIONS, *trust)
@@ -211,10 +211,10 @@ def nearest(search: Search) -> tuple[Tensor, Tensor]:
 
     def run(first: int, last: int) -> None:
         _search_blocks(
-            queries.tree, query_ids, layout.tree, ids, layout.residual, scale, settings, out, out_rows,
+            queries, layout.tree, ids, scale, settings, out, out_rows,
             np.empty(scratch_size(dim, width) + width, scale.dtype),
             np.empty(2 * LEAF + 5 + MAX_DEPTH + width, np.int32),
-            np.empty((room + 2) * width, scale.dtype), np.empty((room + 2) * width, ids.dtype),
+            np.empty((room + 2) * width, scale.dtype), np.empty((room + 3) * width, ids.dtype),
             first, last,
         )  # fmt: skip
 

@@ -30,29 +30,21 @@ from torchdensity.tensors import as_array
 _SPARSE_DIMENSIONS = 12
 
 
-def _values(cloud: Cloud, layout: Layout, as_points: bool) -> Values:
-    if as_points and (known := cloud.layouts.get("numba")) and known[0] is layout:
+def _values(cloud: Cloud, layout: Layout) -> Values:
+    if (known := cloud.layouts.get("numba")) and known[0] is layout:
         return known[1]
     tree = layout.tree
-    ones = np.empty(tree.order.shape, tree.radius.dtype)
-    ones.fill(1)
+    zeros = np.zeros(tree.order.shape, tree.radius.dtype)
+    ones = zeros + 1
     values = Values(
         layout.residual,
         layout.ids(cloud.ids),
         ones if cloud.stretch is None else layout.in_order(cloud.stretch),
-        np.zeros(ones.shape, ones.dtype)
-        if cloud.log_weight is None
-        else layout.in_order(cloud.log_weight),
+        zeros if cloud.log_weight is None else layout.in_order(cloud.log_weight),
         ones if cloud.sign is None else layout.in_order(cloud.sign),
-        *np.empty((2, *tree.radius.shape), ones.dtype),
+        np.empty_like(tree.radius),
+        np.empty_like(tree.radius),
     )
-    if not as_points:
-        baseline = (
-            np.empty((0, 0), ones.dtype)
-            if cloud.baseline is None
-            else layout.in_order(cloud.baseline)
-        )
-        return values._replace(log_weight=baseline)
     bound_weights(tree, values, cloud.coords.shape[1])
     cloud.layouts["numba"] = (layout, values)
     return values
@@ -65,9 +57,8 @@ def kernel_sum(problem: Problem) -> Tensor:
     batch, queries, points, dim = problem.shape
     kernel, scale, dtype = problem.kernel, as_array(problem.scale), problem.dtype
     width = LANE_BYTES // scale.itemsize
-    query_layout, layout = lay_out_both(problem.queries, problem.points, scale)
-    query_tree, query_values = query_layout.tree, _values(problem.queries, query_layout, False)
-    tree, values = layout.tree, _values(problem.points, layout, True)
+    own, layout = lay_out_both(problem.queries, problem.points, scale)
+    tree, values = layout.tree, _values(problem.points, layout)
     trust = problem.trust(PRODUCT_ROUNDINGS * torch.finfo(dtype).eps / 2)
     moments = 0
     if problem.moments >= Moments.FIRST:
@@ -92,15 +83,17 @@ def kernel_sum(problem: Problem) -> Tensor:
 
     def run(first: int, last: int) -> None:
         scratch = np.empty(
-            scratch_size(dim, width) + (LEAF + EXCHANGE_ROWS + 1) * width, scale.dtype
+            scratch_size(dim, width) + (LEAF + EXCHANGE_ROWS + 2) * width, scale.dtype
         )
         indices = np.empty(LEAF + 4 + MAX_DEPTH, np.int32)
         wide = np.empty((out.shape[2] + 1) * width, np.float64)
         sum_blocks(
-            query_tree, query_values, tree, values, scale, settings, out,
-            scratch, indices, wide, first, last,
+            own, tree, values, scale, settings, out,
+            scratch, indices, np.empty(width, values.ids.dtype), wide, first, last,
         )  # fmt: skip
 
     blocks = batch * -(-queries // width)
-    run_in_chunks(run, blocks, seconds=blocks * points * (dim + 10) * (2 + problem.moments) * 4e-10)
+    run_in_chunks(
+        run, blocks, seconds=blocks * (points + 30) * (dim + 10) * (2 + problem.moments) * 4e-10
+    )
     return torch.from_numpy(out)

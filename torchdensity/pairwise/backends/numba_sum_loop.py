@@ -3,14 +3,18 @@
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from torchdensity.pairwise.backends import numba_sum_stages as stages
 from torchdensity.pairwise.backends.numba_cache import entry
 from torchdensity.pairwise.backends.numba_distances import (
     exclude_pairs,
     gap_to_node,
+    gather,
     measure_leaf,
     open_block,
     push_children,
+    query_row,
 )
 from torchdensity.pairwise.backends.numba_lanes import (
     accumulate,
@@ -44,7 +48,7 @@ class Values(NamedTuple):
     residual: Array
     ids: Array
     stretch: Array
-    log_weight: Array  # for queries, their baselines
+    log_weight: Array
     sign: Array
     node_log_weight: Array  # of all the points under each node
     node_stretch: Array  # the least under each node
@@ -90,7 +94,6 @@ def bound_weights(tree: Any, values: Any, count: int) -> None:
 @entry
 def sum_blocks(
     queries: Any,
-    query_values: Any,
     tree: Any,
     values: Any,
     scale: Any,
@@ -98,6 +101,7 @@ def sum_blocks(
     out: Any,
     scratch: Any,
     indices: Any,
+    id_space: Any,
     wide: Any,
     first: int,
     last: int,
@@ -105,23 +109,26 @@ def sum_blocks(
     slopes, sums = cache_line(pointer(scratch, 0)), cache_line(pointer(wide, 0))
     width, columns, dim = lane_count(slopes), out.shape[2], scale.shape[1]
     exchange = pointer(slopes, LEAF * width)
-    block_space = pointer(exchange, stages.EXCHANGE_ROWS * width)
+    own_stretch, own_ids = pointer(exchange, stages.EXCHANGE_ROWS * width), pointer(id_space, 0)
+    block_space = pointer(own_stretch, width)
     rows, stack = pointer(indices, 0), pointer(indices, LEAF + 4)
     blocks, zero = (settings.queries + width - 1) // width, spread(slopes, 0)
     store(exchange, stages.EDGE * width, spread(slopes, settings.edge))
     for task in range(first, last):
         b, start = task // blocks, task % blocks * width
-        block = open_block(
-            queries, query_values.residual, scale, b, start, settings, block_space, rows
-        )
-        query_slot = b * queries.order.shape[1] + start
-        own_stretch = pointer(query_values.stretch, query_slot)
+        block = open_block(queries, scale, b, start, settings, block_space, rows)
+        store(own_stretch, 0, zero + 1.0)
+        if queries.stretch.size:
+            gather(queries, pointer(queries.stretch, 0), np.intp(1), b, start, own_stretch)
+        if queries.ids.size:
+            gather(queries, pointer(queries.ids, 0), np.intp(1), b, start, own_ids)
         for i in range(columns * width):
             sums[i] = 0
         unit, mass, dropped, skipped = spread(slopes, settings.empty_unit), zero, zero, zero
         store(exchange, stages.LOWEST_TERM * width, unit)
-        if query_values.log_weight.size:
-            unit, mass = load(pointer(query_values.log_weight, query_slot), 0), zero + 1.0
+        if queries.baseline.size:
+            gather(queries, pointer(queries.baseline, 0), np.intp(1), b, start, slopes)
+            unit, mass = load(slopes, 0), zero + 1.0
         store(exchange, stages.UNIT * width, unit)
         exact_streak, depth, stack[0] = 0, 1, 0
         while depth:
@@ -170,7 +177,6 @@ def sum_blocks(
                     r2 = load(block.r2, j * width) * load(own_stretch, 0)
                     store(block.r2, j * width, r2 * stretch[j])
             if values.ids.size:
-                own_ids = pointer(query_values.ids, query_slot)
                 exclude_pairs(block, own_ids, pointer(values.ids, slot), count)
 
             while True:
@@ -224,7 +230,7 @@ def sum_blocks(
         if columns > MASS:
             accumulate(sums, MASS * width, mass)
         for lane in range(min(width, settings.queries - start)):
-            row = pointer(out, (b * settings.queries + queries.order[b, start + lane]) * columns)
+            row = pointer(out, query_row(queries, b, start + lane) * columns)
             for column in range(columns):
                 value = sums[column * width + lane]
                 row[column] = (

@@ -121,7 +121,7 @@ def _add_moments(
     width, zero = lane_count(q), spread(q, 0)
     for d in range(0, dim, 2):
         e = d + (d + 1 < dim)
-        q_d, q_e = load(q, d * LEAF), load(q, e * LEAF)
+        q_d, q_e = load(q, d * width), load(q, e * width)
         first_d = first_e = second_d = second_e = zero
         for k in range(count):
             j = rows[k]
@@ -129,8 +129,8 @@ def _add_moments(
             u, v = x[d * LEAF + j] - q_d, x[e * LEAF + j] - q_e
             if _careful:
                 if has_residual:
-                    u += x_residual[d * LEAF + j] - load(q_residual, d * LEAF)
-                    v += x_residual[e * LEAF + j] - load(q_residual, e * LEAF)
+                    u += x_residual[d * LEAF + j] - load(q_residual, d * width)
+                    v += x_residual[e * LEAF + j] - load(q_residual, e * width)
                 u, v = u * scale[d], v * scale[e]
             if _with_second:
                 pull_u, pull_v = slope * u, slope * v

@@ -41,6 +41,9 @@ def could_pay(problem: Problem, speeds: Speeds) -> bool:
     batch, queries, points, dim = problem.shape
     if problem.kernel is not GAUSSIAN or dim > 3 or problem.stretched or batch > 1:
         return False
+    # Even a finished lattice takes a tenth of the fixed time to read.
+    if max(queries, 64) * points * speeds.pair < speeds.fixed / 10:
+        return False
     queries += problem.points.expected_queries
     worth = queries * points * speeds.pair > 2 * (speeds.fixed + (queries + points) * speeds.point)
     return (
