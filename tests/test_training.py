@@ -1,5 +1,7 @@
 """Inside a training script: optimisers, transforms, the compiler and several processes."""
 
+import gc
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -216,6 +218,10 @@ def _train_on_a_shard(rank, folder):
     torch.save(
         (shard, kde.data_, kde.bandwidth_.detach(), kde.log_stretch.grad), folder / f"{rank}"
     )
+    # Leaving while gloo's threads still hold the last exchange aborts the process.
+    dist.barrier()
+    del wrapped
+    gc.collect()
     dist.destroy_process_group()
 
 

@@ -185,11 +185,15 @@ class Kernel:
         radius = self._radial(like.shape[1]).quantile(share.cpu().double()).to(like)
         return direction * (radius / direction.norm(dim=1))[:, None]
 
-    def mass_beyond(self, r: Tensor) -> Tensor:
-        """In one dimension, at bandwidth 1, for r >= 0."""
+    def mass_above(self, x: Tensor) -> Tensor:
+        """In one dimension, at bandwidth 1."""
+        below = x < 0
+        r = torch.where(below, -x, x)
         if self.tail is None:
-            return (1 - self._radial(1).share_within(r)) / 2
-        return self.tail(r.clamp_max(self.reach) if self.compact else r)
+            beyond = (1 - self._radial(1).share_within(r)) / 2
+        else:
+            beyond = self.tail(r.clamp_max(self.reach) if self.compact else r)
+        return torch.where(below, 1 - beyond, beyond)
 
     def _radial(self, dim: int) -> RadialMass:
         if dim not in self._masses:
@@ -203,6 +207,10 @@ class _Gaussian(Kernel):
 
     def deviation(self, dim: int) -> float:
         return 1.0
+
+    def mass_above(self, x: Tensor) -> Tensor:
+        # erfc is many times slower where it underflows.
+        return torch.threshold(torch.erfc((x * 0.5**0.5).clamp_max(26)), 1e-295, 0.0) / 2
 
     def draw(self, like: Tensor, generator: torch.Generator | None) -> Tensor:
         return torch.empty_like(like).normal_(generator=generator)
@@ -219,9 +227,7 @@ class _Cube(Kernel):
         return torch.empty_like(like).uniform_(-0.5, 0.5, generator=generator)
 
 
-GAUSSIAN = _Gaussian(
-    "gaussian", _gaussian_exponent, slope=one, tail=lambda r: torch.erfc(r / 2**0.5) / 2
-)
+GAUSSIAN = _Gaussian("gaussian", _gaussian_exponent, slope=one)
 
 
 def _compact(name: str, shape: Formula, slope: Formula, tail: Formula) -> Kernel:

@@ -86,6 +86,13 @@ def as_array(tensor: Tensor) -> np.ndarray[Any, Any]:
     return np.ascontiguousarray(tensor.numpy(force=True))
 
 
+def in_ascending_order(values: Tensor) -> Tensor:
+    """Without gradients. NumPy sorts with vector instructions, ten times as fast as torch."""
+    if values.is_cpu and not is_transformed():
+        return torch.from_numpy(np.sort(as_array(values)))
+    return values.detach().sort().values
+
+
 def all_finite(values: Tensor) -> bool:
     if values.is_cpu:
         # Waking torch's threads for this would leave them spinning against the pair loops.

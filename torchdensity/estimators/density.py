@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchdensity.estimators.base import Estimator, like_input
 from torchdensity.functional.arguments import check_count, per_point, row_indices
-from torchdensity.tensors import check_weights, widest_float
+from torchdensity.tensors import check_weights, in_ascending_order, widest_float
 
 
 def sample_weights(values: Any, points: Tensor, allow_all_zero: bool = False) -> Tensor | None:
@@ -81,11 +81,10 @@ class CalibratedDensity(DensityEstimator):
             return like_input(torch.where(scores.isnan(), scores, shares[rank].to(scores.dtype)), X)
 
     def _calibration(self, _: bool) -> tuple[Tensor, Tensor]:
-        ranked, order = self.loo_log_prob().sort()
-        weights = getattr(self, "weights_", None)
-        weights = (torch.ones_like(ranked) if weights is None else weights[order]).to(
-            widest_float(order.device)
-        )
+        scores, weights = self.loo_log_prob(), getattr(self, "weights_", None)
+        ranked = in_ascending_order(scores)
+        weights = torch.ones_like(scores) if weights is None else weights[scores.argsort()]
+        weights = weights.to(widest_float(scores.device))
         # The query counts as one more point, of the weight that a draw from the data would have.
         own = (weights / weights.sum()) @ weights
         cumulative = torch.cat([own[None], weights]).cumsum(0)

@@ -26,7 +26,13 @@ from torchdensity.estimators.growth import Appender
 from torchdensity.functional.arguments import check_rtol
 from torchdensity.functional.density import Mixture
 from torchdensity.kernel_lookup import KernelLike, find_kernel, kernel_name
-from torchdensity.tensors import as_float_tensor, cast, check_scales, widest_float
+from torchdensity.tensors import (
+    as_float_tensor,
+    cast,
+    check_scales,
+    in_ascending_order,
+    widest_float,
+)
 
 
 class KernelEstimator(CalibratedDensity):
@@ -281,7 +287,7 @@ class KernelEstimator(CalibratedDensity):
             affordable = 2**20 if dim <= 2 else min(int(5e10 / (rows * (dim + 8))), 2**24 // dim)
             generator = torch.Generator(self.data_.device).manual_seed(self.random_state or 0)
             samples = mixture.draw(max(2**15, min(2**20, affordable)), generator)
-            return mixture.log_prob(samples[None])[0].sort(descending=True).values
+            return in_ascending_order(mixture.log_prob(samples[None])[0]).flip(0)
 
         scores: Tensor = self._cached("levels", ranked)
         return scores[(shares * len(scores)).long().clamp_max(len(scores) - 1)]

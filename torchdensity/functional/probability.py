@@ -11,7 +11,7 @@ from torchdensity.functional.support import Axis, Support
 from torchdensity.kernel_lookup import named_kernel
 from torchdensity.kernels import GAUSSIAN, Kernel
 
-_CHUNK_ELEMENTS = 2**19
+_CHUNK_ELEMENTS = 2**17
 _SOBOL_POINTS = 2**12
 
 
@@ -35,19 +35,16 @@ def effective_reach(kernel: Kernel) -> float:
 
 def _between(kernel: Kernel, low: Tensor, high: Tensor) -> Tensor:
     """The unit kernel's mass on [low, high], to full relative accuracy in either tail."""
-    flipped = low > 0
-    low, high = torch.where(flipped, -high, low), torch.where(flipped, -low, high)
-    above = high > 0
-    upper = kernel.mass_beyond(torch.where(above, high, -high))
-    return (torch.where(above, 1 - upper, upper) - kernel.mass_beyond(-low)).clamp_min(0)
+    # By symmetry, the interval may as well lean to the upper side.
+    near, far = torch.maximum(low, -high), torch.maximum(high, -low)
+    return (kernel.mass_above(near) - kernel.mass_above(far)).clamp_min(0)
 
 
 def _standardised(edge: Tensor, centres: Tensor, widths: Tensor) -> Tensor:
     """Infinite edges stay out of the arithmetic, where they would turn gradients into NaN."""
-    finite = ~edge.isinf()
-    return torch.where(
-        finite, (torch.where(finite, edge, 0.0) - centres) / widths, edge.sign() * 1e30
-    )
+    infinite = edge.isinf()
+    beyond = torch.where(infinite, edge.detach().sign() * 1e30, 0.0)
+    return torch.addcdiv(beyond, edge.masked_fill(infinite, 0.0) - centres, widths)
 
 
 def _axis_mass(

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from torchdensity.pairwise.backends.numba_cache import entry, inner, specialise
 from torchdensity.pairwise.backends.numba_lanes import (
-    accumulate,
     choose,
     exp,
     lane_sum,
     load_some,
     pointer,
     store,
+    widened,
 )
 from torchdensity.pairwise.grid.design import Array
 from torchdensity.pairwise.grid.lattice import SPARE_NODES, Placement
@@ -27,6 +27,8 @@ from torchdensity.tensors import as_array
 
 _LONGEST_WINDOW = 64
 _PRIVATE_BYTES = 2**29
+# A larger lattice outgrows the cache, so its points are visited in order of position.
+_CACHED_NODES = 2**19
 # Replaced in each variant.
 _DIM = _LANES = 0
 _MOMENTS = False
@@ -68,9 +70,18 @@ def _locate(x: Any, residual: Any, i: int, frame: Any, width: int, offsets: Any)
     return node
 
 
+def _neighbourhoods(
+    x: Any, residual: Any, frame: Any, width: int, work: Any, out: Any, first: int, last: int
+) -> None:
+    for i in range(first, last):
+        at = (pointer(x, 0), pointer(residual, 0), i, pointer(frame, 0), width, pointer(work, 0))
+        out[i] = _locate(*at) >> 10
+
+
 def _spread(
     x: Any,
     residual: Any,
+    order: Any,
     weights: Any,
     frame: Any,
     width: int,
@@ -87,7 +98,8 @@ def _spread(
     )
     row = int(frame[6 * _DIM - 1])
     plane = row * int(frame[6 * _DIM - 2])
-    for i in range(first, last):
+    for turn in range(first, last):
+        i = order[turn] if order.size else turn
         node = _locate(pointer(x, 0), pointer(residual, 0), i, pointer(frame, 0), width, offsets)
         if node < 0:
             continue
@@ -96,13 +108,13 @@ def _spread(
             store(windows, d * _LANES, exp(u * u * -decay))
         u = taps + offsets[_DIM - 1]
         window = exp(u * u * -decay)
-        if weights.size:
-            window = window * weights[i]
+        wide = widened(window * weights[i] if weights.size else window)
         for a in range(width if _DIM == 3 else 1):
-            outer = window * windows[a] if _DIM == 3 else window
+            outer = wide * windows[a] if _DIM == 3 else wide
             for b in range(width if _DIM > 1 else 1):
                 term = outer * windows[(_DIM - 2) * _LANES + b] if _DIM > 1 else outer
-                accumulate(pointer(values, node), a * plane + b * row, term)
+                line = pointer(values, node + a * plane + b * row)
+                store(line, 0, load_some(line, 0, _LANES) + term)
 
 
 def _gather(
@@ -180,20 +192,39 @@ def _variant(loop: Any, dim: int, lanes: int, moments: bool) -> Any:
     return entry(specialise(loop, **scope, _locate=locate), f"{dim}_{lanes}_{int(moments)}")
 
 
-def _inputs(place: Placement, cloud: Cloud) -> tuple[Array, Array, Array, int, float]:
-    """Coordinates, residuals, the placement as one array, the lanes, and rough seconds per point."""
+def _lanes(width: int, itemsize: int) -> int:
+    """Whole 32-byte vectors: the compiler shuffles a part of one in and out at every step."""
+    step = min(32 // itemsize, SPARE_NODES)
+    return -(-width // step) * step
+
+
+def _inputs(place: Placement, cloud: Cloud) -> tuple[Array, Array, Array, float]:
+    """Coordinates, residuals, the placement as one array, and rough seconds per point."""
     x = as_array(cloud.coords)[0]
     frame = np.concatenate(
         [*place[:3], *place.box, place.shape, [cloud.residual is not None]], dtype=np.float64
     )
     residual = x if cloud.residual is None else as_array(cloud.residual)[0]
-    lanes = -(-place.width // SPARE_NODES) * SPARE_NODES
-    return x, residual, frame, lanes, 1e-8 + 3e-10 * place.width ** x.shape[1]
+    return x, residual, frame, 1e-8 + 3e-10 * place.width ** x.shape[1]
+
+
+def _visiting_order(place: Placement, x: Array, residual: Array, frame: Array) -> Array:
+    """Empty for the order given."""
+    if x.shape[1] < 3 or math.prod(place.shape) < _CACHED_NODES:
+        return np.empty(0, np.intp)
+    loop, keys = _variant(_neighbourhoods, 3, 0, False), np.empty(len(x), np.uint16)
+    run_in_chunks(
+        lambda *span: loop(x, residual, frame, place.width, np.empty(3, x.dtype), keys, *span),
+        len(x),
+        len(x) * 1e-8,
+    )
+    return keys.argsort(kind="stable")
 
 
 def spread(place: Placement, points: Cloud, weights: Tensor | None) -> Tensor:
-    x, residual, frame, lanes, seconds = _inputs(place, points)
-    loop = _variant(_spread, x.shape[1], lanes, False)
+    x, residual, frame, seconds = _inputs(place, points)
+    order = _visiting_order(place, x, residual, frame)
+    loop = _variant(_spread, x.shape[1], _lanes(place.width, 8), False)
     each = np.empty(0, x.dtype) if weights is None else as_array(weights)
     # Each thread fills a lattice of its own, as far as memory allows.
     nodes, private = math.prod(place.shape), dict[int, Array]()
@@ -203,25 +234,16 @@ def spread(place: Placement, points: Cloud, weights: Tensor | None) -> Tensor:
         if (thread := threading.get_ident()) not in private:
             private[thread] = np.zeros(place.shape)
         work = np.arange(8 * _LONGEST_WINDOW, dtype=x.dtype)
-        loop(
-            x,
-            residual,
-            each,
-            frame,
-            place.width,
-            place.decay,
-            private[thread].ravel(),
-            work,
-            first,
-            last,
-        )
+        values = private[thread].ravel()
+        loop(x, residual, order, each, frame, place.width, place.decay, values, work, first, last)
 
     run_in_chunks(run, len(x), len(x) * seconds, threads)
     return functools.reduce(Tensor.add_, map(torch.from_numpy, private.values()))
 
 
 def gather(place: Placement, values: Tensor, queries: Cloud, moments: bool) -> Tensor:
-    x, residual, frame, lanes, seconds = _inputs(place, queries)
+    x, residual, frame, seconds = _inputs(place, queries)
+    lanes = _lanes(place.width, x.itemsize)
     loop, flat = _variant(_gather, x.shape[1], lanes, moments), as_array(values).ravel()
     out = np.empty((len(x), 1 + 2 * x.shape[1] * moments), x.dtype)
 

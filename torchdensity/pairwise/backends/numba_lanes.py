@@ -311,6 +311,13 @@ def store(context: Any, target: Any, offset: Any, lanes: Any) -> Any:
 
 
 @intrinsic
+def widened(context: Any, lanes: Any) -> Any:
+    wide = ir.VectorType(ir.DoubleType(), lanes.count)
+    signature = Lanes(types.float64, lanes.count)(lanes)
+    return signature, lambda _, builder, __, values: builder.fpext(values[0], wide)
+
+
+@intrinsic
 def accumulate(context: Any, target: Any, offset: Any, lanes: Any) -> Any:
     """Add lanes to float64 memory, so that long float32 sums do not drift."""
 

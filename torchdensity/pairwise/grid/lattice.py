@@ -12,7 +12,7 @@ from torchdensity.pairwise.problem import Cloud
 
 _BLOCK = 32
 # Room for a back end to round the last axis's window up to whole vectors.
-SPARE_NODES = 4
+SPARE_NODES = 8
 
 
 class Placement(NamedTuple):
@@ -44,18 +44,15 @@ def _smooth(values: Tensor, taps: Tensor) -> Tensor:
         return (padded.unfold(0, band.shape[1], _BLOCK) @ band.T).flatten()[: len(values)]
     spare = torch.empty_like(values)
     for _ in range(values.ndim):
-        # Each pass smooths the first axis and writes it last, so all of them read whole rows.
-        size, source = len(values), values.flatten(1)
-        target = spare.view(-1, size)
+        # Each pass smooths the last axis and writes it first; BLAS is slow the other way round.
+        size, source = values.shape[-1], values.flatten(0, -2)
+        target = spare.view(size, -1)
         for start in range(0, size, _BLOCK):
-            low, high, stop = (
-                max(start - radius, 0),
-                min(start + _BLOCK + radius, size),
-                min(start + _BLOCK, size),
-            )
+            stop = min(start + _BLOCK, size)
+            low, high = max(start - radius, 0), min(stop + radius, size)
             block = band[: stop - start, low - start + radius : high - start + radius]
-            torch.mm(source[low:high].T, block.T, out=target[:, start:stop])
-        values, spare = target.view(*values.shape[1:], size), values
+            torch.mm(block, source[:, low:high].T, out=target[start:stop])
+        values, spare = target.view(size, *values.shape[:-1]), values
     return values
 
 
