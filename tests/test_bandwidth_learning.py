@@ -177,3 +177,22 @@ def test_flaws_of_real_data_move_it_little(count, dim, seed):
         np.testing.assert_allclose(width(flawed), clean, rtol=0.25)
     for share in (0.01, 0.2, 1):
         assert (width(with_strays(repeated(rounded(data, share)))) >= 0.49 * clean).all()
+
+
+@pytest.mark.parametrize("stray", [50, 300])
+@pytest.mark.parametrize("dim", [1, 2])
+def test_strays_are_judged_against_tight_clusters(stray, dim):
+    random = np.random.default_rng(0)
+    data = random.normal(size=(1000, dim)) + 100 * random.integers(0, 2, (1000, dim))
+    kde = learn(np.r_[data, np.full((1, dim), stray)])
+    np.testing.assert_allclose(kde.bandwidth_, width(data), rtol=0.02)
+    assert kde.guards_ == ["strays"]
+
+
+@pytest.mark.parametrize("ends", [(-1.3, 9), (0, 9), (-1, 1)])
+@pytest.mark.parametrize("decimals", [2, 15])
+def test_a_clipped_axis_does_not_collapse(ends, decimals):
+    data = np.random.default_rng(0).normal(size=(1000, 2))
+    kde = learn(np.c_[data[:, 0].clip(*ends), data[:, 1]].round(decimals))
+    assert (kde.bandwidth_.numpy() > width(data) / 3).all()
+    assert "atoms" in kde.guards_

@@ -215,3 +215,28 @@ def test_mistakes_in_saving(path):
     with pytest.raises(FileNotFoundError, match="does not exist"):
         save(MODELS["KernelDensity"](), path / "inside")
     assert not os.listdir(path.parent)
+
+
+@pytest.mark.parametrize("labels", [("b", "a"), (True, False)])
+def test_priors_match_by_label(tmp_path, labels):
+    y = pd.Series([labels[0]] * 8 + [labels[1]] * 2)
+    model = td.KNeighborsClassifier(3, priors=y.value_counts(normalize=True)).fit(range(10), y)
+    td.save(model, tmp_path / "model")
+    for each in (model, td.load(tmp_path / "model")):
+        assert each.priors_.tolist() == pytest.approx([0.2, 0.8])
+
+
+def test_mean_shift_refits_alike_after_loading(tmp_path):
+    table = pd.DataFrame(torch.randn(100, 2).numpy() + np.array([0, 9]), columns=["a", "b"])
+    lender = td.KernelDensity(0.3, period=[6, None]).fit(table)
+    model = td.MeanShift(lender, "biweight", seeds=table[["b", "a"]][:20]).fit(table)
+    td.save(model, tmp_path / "model")
+    again = td.load(tmp_path / "model").fit(table)
+    torch.testing.assert_close(again.cluster_centers_, model.cluster_centers_)
+
+
+def test_a_trained_bandwidth_outlives_loading_into_a_fixed_model():
+    trained, fixed = td.KernelDensity(0.3, trainable=True).fit([0.0, 1.0]), td.KernelDensity()
+    trained.log_stretch.data += 1
+    fixed.load_state_dict(trained.state_dict())
+    assert fixed.partial_fit([2.0]).bandwidth_.item() == pytest.approx(0.3 * np.e)

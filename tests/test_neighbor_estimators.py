@@ -189,3 +189,12 @@ def test_a_class_of_one_row_borrows_a_bandwidth():
     assert td.KernelDensityClassifier().fit([0, 1, 2, 9], [0, 0, 0, 1]).predict(
         [1, 9]
     ).tolist() == [0, 1]
+
+
+def test_multiples_of_a_vector_are_one_direction(dtype):
+    def scores(multiples):
+        rows = torch.tensor(multiples)[:, None].to(dtype) * torch.tensor([1.1, 2.3, 3.7]).to(dtype)
+        data = torch.cat([rows, torch.eye(3, dtype=dtype)[:2]])
+        return td.KNeighborsDensity(2, "cosine").fit(data).loo_log_prob()
+
+    torch.testing.assert_close(scores([1, 3, 0.1, 7])[:4], scores([1.0] * 4)[:4])

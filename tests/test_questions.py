@@ -184,3 +184,16 @@ def test_works_as_a_torch_distribution():
 def test_unsupported_questions_say_so(options, ask, cause):
     with pytest.raises(ValueError, match=cause):
         ask(td.KernelDensity(**options).fit(DATA))
+
+
+@pytest.mark.parametrize("nearest", [1e-12, 1e-200])
+def test_quantiles_beside_a_bound(nearest):
+    kde = td.KernelDensity(1.0, bounds=[(0, None)]).fit([nearest, 1.0])
+    shares = torch.tensor([1e-9, 0.25, 0.4], dtype=torch.float64)
+    torch.testing.assert_close(kde.cdf(kde.icdf(shares)), shares, rtol=1e-5, atol=0)
+
+
+def test_p_values_warn_when_a_compact_kernel_cannot_rank_the_rows():
+    kde = td.KernelDensity(kernel="epanechnikov").fit(torch.randn(500, 8))
+    with pytest.warns(UserWarning, match="no p-value can be smaller"):
+        kde.p_value(torch.zeros(1, 8))

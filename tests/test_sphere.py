@@ -86,3 +86,13 @@ def test_bad_input():
         td.SphericalKernelDensity(0.1).fit([[1, 0], [0, 0]])
     with pytest.raises(ValueError, match="bandwidth"):
         td.SphericalKernelDensity([0.1, 0.2]).fit([[1, 0]])
+
+
+@pytest.mark.parametrize("step", [0.5, 2])
+def test_rounded_degrees_move_the_learned_bandwidth_little(step):
+    places = torch.randn(1000, 2, dtype=torch.float64) * 8 + torch.tensor([10, 100])
+    clean, rounded = (
+        td.SphericalKernelDensity("loo", degrees=True).fit(X).bandwidth_
+        for X in (places, (places / step).round() * step)
+    )
+    torch.testing.assert_close(rounded, clean, rtol=0.15, atol=0)

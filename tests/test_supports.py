@@ -157,3 +157,23 @@ def test_bad_supports(options, cause):
 def test_too_many_images_are_refused():
     with pytest.raises(ValueError, match="20,000 images"):
         td.KernelDensity(1.0, period=1).fit(np.zeros((1, 12)))(np.zeros(12))
+
+
+def test_a_row_of_weight_zero_leaves_adaptive_scales_alone():
+    X, weights = torch.rand(200, 2, dtype=torch.float64) / 2, torch.ones(200)
+    X[0], weights[0] = 0.9, 0
+    model = td.KernelDensity(0.05, adaptive=True, bounds=[(0, 1)] * 2)
+    torch.testing.assert_close(model.fit(X, None, weights)(X[1:9]), model.fit(X[1:])(X[1:9]))
+
+
+def test_rows_on_a_bound_stay_inside_when_widened():
+    model = td.KernelDensity(0.2, bounds=[(0.7, 1.1)]).fit(torch.tensor([0.7, 0.8, 1.1]))
+    before = model.loo_log_prob()
+    torch.testing.assert_close(model.double().loo_log_prob().float(), before)
+
+
+def test_streaming_forgets_a_dropped_period():
+    X = torch.randn(300, 2, dtype=torch.float64)
+    model = td.KernelDensity(period=[3, None]).fit(X[:295]).set_params(period=None)
+    expected = X.std(0) * 300 ** (-1 / 6)
+    torch.testing.assert_close(model.partial_fit(X[295:]).bandwidth_, expected)

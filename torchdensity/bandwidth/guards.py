@@ -1,4 +1,4 @@
-"""Finding what breaks cross-validation in real data: strays, repeated rows and rounded axes."""
+"""Finding what breaks cross-validation in real data: strays, repeats, atoms and rounded axes."""
 
 from typing import Any, NamedTuple
 
@@ -12,6 +12,8 @@ STRAY_GAP = 4.0
 _FEWEST_FOR_STRAYS = 8
 # Below this many chance ties per row, equal rows can only be copies.
 _CHANCE_TIES = 0.005
+# An atom is a value of one axis that this share of the rows take, and far more than its other values.
+_ATOM_SHARE, _ATOM_EXCESS = 0.01, 5
 _SAMPLE = 20_000
 
 
@@ -21,6 +23,7 @@ class Guarded(NamedTuple):
     counts: Array  # how often each is repeated, divided by what all counts share
     tied: bool  # rounding could have made the repeats; otherwise they are copies and count once
     steps: Array  # (D,) rounding steps; 0 for a continuous axis
+    targets: Array  # a mask of the rows to hold out; all of them serve as data
     acted: list[str]
 
     @property
@@ -100,6 +103,31 @@ def _mostly_tied(column: Array) -> bool:
     return bool(counts[counts > 1].sum() > len(column) / 2)
 
 
+def find_rounding(distinct: Array, counts: Array) -> tuple[Array, bool]:
+    """Each axis's step, and whether rounding to them could have made the repeats."""
+    chosen = _sample(len(distinct))
+    sample, repeats = distinct[chosen], np.minimum(counts[chosen], 1000)
+    steps = np.array([rounding_step(np.repeat(c, repeats), _mostly_tied(c)) for c in sample.T])
+    if counts.max() == 1:
+        return steps, False
+    spread = sample.std(0, dtype=np.float64)
+    cell = np.maximum(steps, np.finfo(sample.dtype).eps * np.abs(sample).mean(0))[spread > 0]
+    chance = counts.sum() * np.prod(np.minimum(cell / (3.5 * spread[spread > 0]), 1))
+    return steps, bool(chance >= _CHANCE_TIES)
+
+
+def find_atoms(distinct: Array) -> Array:
+    """A mask of the rows at a clipped end or an inflated zero, unless too few others would be left."""
+    found, sample = np.zeros(len(distinct), bool), distinct[_sample(len(distinct))]
+    for column, some in zip(distinct.T, sample.T, strict=True):
+        values, counts = np.unique(some, return_counts=True)
+        if len(values) >= 20:
+            least = max(_ATOM_SHARE * len(some), _ATOM_EXCESS * np.partition(counts, -4)[-4])
+            for atom in values[counts > least]:
+                found |= column == atom
+    return found & ((~found).sum() >= max(20, len(found) / 20))
+
+
 def guard(x: Array, weights: Array | None) -> Guarded:
     """Inspect (N, D) data whose weights are all positive."""
     acted, strays = [], find_strays(x)
@@ -115,15 +143,6 @@ def guard(x: Array, weights: Array | None) -> Guarded:
         if weights is not None:
             weights = np.bincount(groups, weights) / copies
         rows, distinct, counts = rows[members], x[members], copies // np.gcd.reduce(copies)
-    chosen = _sample(len(distinct))
-    sample, repeats = distinct[chosen], np.minimum(counts[chosen], 1000)
-    steps = np.array([rounding_step(np.repeat(c, repeats), _mostly_tied(c)) for c in sample.T])
-
-    tied = False
-    if counts.max() > 1:
-        spread = sample.std(0, dtype=np.float64)
-        cell = np.maximum(steps, np.finfo(x.dtype).eps * np.abs(sample).mean(0))[spread > 0]
-        chance = counts.sum() * np.prod(np.minimum(cell / (3.5 * spread[spread > 0]), 1))
-        tied = bool(chance >= _CHANCE_TIES)
-    acted += ["repeats"] * (grouped is not None)
-    return Guarded(rows, weights, counts, tied, steps, acted)
+    (steps, tied), atoms = find_rounding(distinct, counts), find_atoms(distinct)
+    acted += ["repeats"] * (grouped is not None) + ["atoms"] * bool(atoms.any())
+    return Guarded(rows, weights, counts, tied, steps, ~atoms, acted)

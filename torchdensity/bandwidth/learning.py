@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchdensity.bandwidth.ascent import Array, Ascent
-from torchdensity.bandwidth.guards import Guarded
+from torchdensity.bandwidth.guards import OUTER_SHARE, Guarded
 from torchdensity.bandwidth.parametrisation import bandwidth_of, factor_of, stretched
 from torchdensity.functional.density import Mixture, sum_of_others
 from torchdensity.kernels import Kernel
@@ -24,6 +24,9 @@ _TOLERANCE, _WARM_UP_TOLERANCE = 1e-3, 2e-2
 # A kernel at the floor of half a step has this share of its mass in its own cell, along one axis.
 _LARGEST_CELL_SHARE = 0.8
 _TIE_FALL = 0.12
+# At a maximum, a stray's sum over the other rows is this many nats below one kernel's peak.
+_STRAY_DEPTH, _STRAY_DEPTH_PER_AXIS = 100.0, 3.0
+_STRAY_ROUNDS = 5
 
 
 class Sample(NamedTuple):
@@ -40,6 +43,7 @@ class Learned(NamedTuple):
     objectives: list[float]
     converged: bool
     floored: bool
+    strays: bool
 
 
 class _Likelihood:
@@ -56,6 +60,19 @@ class _Likelihood:
         self.own = None
         if keep_ties and self.weights is not None:
             self.own = self.weights / torch.from_numpy(counts).to(data)
+        self.targets = torch.tensor(guarded.targets, device=data.device)
+        self.strays = 0
+
+    def drop_strays(self) -> bool:
+        """Stop holding out the rows that the last call found far from all others, if they are few."""
+        rows, depth = self._last
+        _, count, dim = self.data.shape
+        limit = _STRAY_DEPTH * max(1, count / 1000) ** 0.2 + _STRAY_DEPTH_PER_AXIS * dim
+        found = rows[(depth > limit) & self.targets[rows]]
+        if not 0 < len(found) <= math.ceil(OUTER_SHARE * count) - self.strays:
+            return False
+        self.targets[found], self.strays = False, self.strays + len(found)
+        return True
 
     def cell_share(self, factor: Tensor) -> Tensor:
         """The share of a kernel's mass that falls in the lattice cell it is centred on."""
@@ -85,6 +102,10 @@ class _Likelihood:
             values = mixture.log_sum(held_out, rows[None]).logaddexp(log_ties)
             values = values - mixture.log_normaliser_for(others.log())
         shares = torch.ones_like(values) if weights is None else weights[:, rows]
+        # A light row pulls on the bandwidth only in proportion to its weight.
+        depth = -(values + mixture.log_normaliser_for(math.log(data.shape[1]))).detach()
+        self._last = rows, (depth * (shares / shares.mean()).clamp_max(1))[0]
+        shares = shares * self.targets[rows]
         mean = (values * shares).sum() / shares.sum()
         # On a lattice a narrow kernel sums to more than 1, which would reward narrowness itself.
         rounded = self.steps > 0
@@ -141,11 +162,14 @@ def _climb(
             if size < count:
                 rows = torch.from_numpy(random.choice(count, size, replace=False)).to(start.device)
             tolerance = _TOLERANCE if size == sizes[-1] else _WARM_UP_TOLERANCE
-            converged = ascent.climb(
-                functools.partial(evaluate, rows), tolerance, _MAX_EVALUATIONS, record
-            )
+            objective = functools.partial(evaluate, rows)
+            for spare_rounds in range(_STRAY_ROUNDS, -1, -1):
+                converged = ascent.climb(objective, tolerance, _MAX_EVALUATIONS, record)
+                if not (spare_rounds and likelihood.drop_strays()):
+                    break
+                ascent = Ascent(ascent.position, lower, noise, upper)
     floored = bool((ascent.position <= ascent.lower).any())
-    return Learned(torch.stack(bandwidths), objectives, converged, floored)
+    return Learned(torch.stack(bandwidths), objectives, converged, floored, likelihood.strays > 0)
 
 
 def learn_bandwidth(

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchdensity.bandwidth import univariate
-from torchdensity.bandwidth.guards import guard
+from torchdensity.bandwidth.guards import Guarded, find_rounding, guard
 from torchdensity.bandwidth.learning import Sample, learn_bandwidth
 from torchdensity.bandwidth.parametrisation import factor_of
 from torchdensity.bandwidth.rules import (
@@ -26,7 +26,7 @@ from torchdensity.functional.arguments import (
     read_bandwidth,
 )
 from torchdensity.functional.folded import mixture_type
-from torchdensity.functional.sphere import SphereMixture
+from torchdensity.functional.sphere import SphereMixture, to_degrees
 from torchdensity.functional.support import Support
 from torchdensity.kernels import GAUSSIAN, Kernel
 from torchdensity.progress import ConvergenceWarning
@@ -149,6 +149,16 @@ def _per_axis(request: Request, kind: str) -> Selection:
     return chosen
 
 
+def _on_sphere(guarded: Guarded, vectors: Tensor) -> Guarded:
+    """Directions are rounded, if at all, in latitude and longitude."""
+    if vectors.shape[1] != 3:
+        return guarded._replace(steps=0 * guarded.steps)
+    degrees = as_array(to_degrees(vectors.cpu().double())).round(9)
+    steps, tied = find_rounding(degrees, guarded.counts)
+    arcs = np.radians(steps) * [1, np.cos(np.radians(degrees[:, 0])).mean()]
+    return guarded._replace(steps=arcs, tied=tied)
+
+
 def _cross_validated(request: Request, kind: str) -> Selection:
     """A Gaussian-equivalent bandwidth, even when another kernel's own likelihood is climbed."""
     data, kernel = request.data, request.kernel
@@ -164,10 +174,9 @@ def _cross_validated(request: Request, kind: str) -> Selection:
     scatter = chosen.spread.scatter
     axes = ((scatter.diagonal() if kind == "full" else scatter) > 0).nonzero().flatten()
     if request.on_sphere:
-        axes, guarded = (
-            torch.arange(len(scatter), device=data.device),
-            guarded._replace(steps=0 * guarded.steps),
-        )
+        axes, guarded = torch.arange(len(scatter), device=data.device), _on_sphere(guarded, data)
+    else:
+        guarded = guarded._replace(steps=guarded.steps[axes.cpu().numpy()])
     # The likelihood is unbounded along a constant axis, and across a flat direction.
     singular = kind == "full" and len(chosen.degenerate_axes) > data.shape[1] - len(axes)
     at: tuple[Any, ...] = (
@@ -179,7 +188,6 @@ def _cross_validated(request: Request, kind: str) -> Selection:
     # A compact kernel's own likelihood is -inf below the widest gap in the data.
     climbed = kernel if kernel.built_in and not kernel.compact else GAUSSIAN
     ratio = kernel_ratio(climbed, len(axes), start.ndim == 2)
-    guarded = guarded._replace(steps=guarded.steps[axes.cpu().numpy()])
     varying = data if len(axes) == data.shape[1] else data[:, axes]
     wide = start * ratio * _WIDE_START ** (2 if start.ndim == 2 else 1)
     support = request.support and Support(tuple(request.support.axes[d] for d in axes.tolist()))
@@ -201,7 +209,8 @@ def _cross_validated(request: Request, kind: str) -> Selection:
     chosen.steps[(slice(None), *at)] = torch.diag_embed(path.square()) if singular else path
     chosen.bandwidth, chosen.spread = chosen.steps[-1], None
     chosen.objectives, chosen.converged = learned.objectives, learned.converged
-    chosen.guards = guarded.acted + ["rounding"] * learned.floored
+    acted = ["strays"] * learned.strays + guarded.acted + ["rounding"] * learned.floored
+    chosen.guards = list(dict.fromkeys(acted))
     return chosen
 
 
@@ -216,7 +225,8 @@ def select_bandwidth(request: Request, earlier: tuple[Spread, int] | None = None
     check_choice(request.bandwidth_type, (None, *BANDWIDTH_TYPES), "bandwidth_type")
     kind = request.bandwidth_type or "diagonal"
     ratio = kernel_ratio(request.kernel, data.shape[1], kind == "full")
-    if request.support is not None and any(axis.period for axis in request.support.axes):
+    periodic = request.support is not None and any(axis.period for axis in request.support.axes)
+    if periodic and request.support is not None:
         data, earlier = request.support.around_circular_mean(data, request.weights), None
         request = dataclasses.replace(request, data=data)
     if rule in ("scott", "silverman"):
@@ -225,6 +235,8 @@ def select_bandwidth(request: Request, earlier: tuple[Spread, int] | None = None
         chosen = (_cross_validated if rule == "loo" else _per_axis)(_positive_rows(request), kind)
     if request.on_sphere:
         chosen.degenerate_axes = []
+    if periodic:
+        chosen.spread = None  # Its cut moves as rows arrive.
     # Rounded, so that the bandwidth_ a user reads is exactly the one in use.
     chosen.bandwidth = (chosen.bandwidth * ratio).to(data.dtype).to(chosen.bandwidth.dtype)
     if chosen.steps is not None:
@@ -245,7 +257,7 @@ def select_adaptive(request: Request) -> tuple[Selection, Tensor]:
     present = weights[0] > 0
     typical = (pilot[present] * (weights[0, present] / weights.sum())).sum()
     log_scales = ((typical - pilot) / 2).clamp(-_LARGEST_LOG_SCALE, _LARGEST_LOG_SCALE)
-    scales = log_scales.exp().to(data.dtype)
+    scales = log_scales.masked_fill(~present, 0).exp().to(data.dtype)
     if isinstance(request.bandwidth, str) and request.bandwidth == "loo":
         chosen = select_bandwidth(dataclasses.replace(request, scales=scales))
     return chosen, scales

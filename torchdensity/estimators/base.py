@@ -47,11 +47,10 @@ def _column_names(table: Any) -> list[str] | None:
 def _as_json(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
+    if hasattr(value, "to_numpy"):
+        return value.to_numpy().tolist()
     if isinstance(value, range):
         return list(value)
-    if isinstance(value, Estimator):
-        # An estimator given as a bandwidth; an unfitted one stands for its own setting.
-        return getattr(value, "bandwidth_", value.bandwidth)
     if callable(value):
         return _FUNCTION
     raise TypeError(f"cannot save {value!r}: it is not a number, text or an array")
@@ -229,6 +228,9 @@ class Estimator(nn.Module):
         }
         return state | tensors | {"_cache": {}}
 
+    def _saved_parameters(self) -> dict[str, Any]:
+        return self.get_params()
+
     def _saved_state(self) -> dict[str, Any]:
         return {
             name: getattr(self, name)
@@ -249,7 +251,7 @@ class Estimator(nn.Module):
         tensors = {name: t for name in self._tensors if (t := state.pop(name)) is not None}
         description = {
             "estimator": type(self).__name__,
-            "parameters": self.get_params(),
+            "parameters": self._saved_parameters(),
             "facts": state,
             "tensors": list(tensors),
         }

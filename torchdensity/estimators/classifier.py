@@ -75,16 +75,18 @@ def _decoded(state: dict[str, Any]) -> Array:
     return np.array([c.encode("latin-1") for c in classes] if dtype.kind == "S" else classes, dtype)
 
 
+def _keyed_by_text(priors: Any) -> dict[str, Any]:
+    """A mapping as it is saved: JSON's keys are text."""
+    return {str(key): value for key, value in priors.items()}
+
+
 def read_priors(priors: Any, state: dict[str, Any], totals: Tensor) -> Tensor:
     """Normalised priors in class order: the classes' shares, or the user's list or mapping."""
     if priors is None:
         return totals / totals.sum()
-    if isinstance(priors, dict):
-        # JSON turns the keys of a saved mapping into text.
-        by_text, classes = (
-            {str(key): value for key, value in priors.items()},
-            _decoded(state).tolist(),
-        )
+    if hasattr(priors, "items"):
+        priors, classes = dict(priors.items()), _decoded(state).tolist()
+        by_text = _keyed_by_text(priors)
         values = [priors.get(label, by_text.get(str(label))) for label in classes]
         if None in values or len(priors) != len(classes):
             raise ValueError(f"priors must have exactly the classes {classes} as keys")
@@ -121,6 +123,10 @@ class Classifier(Estimator):
         return read_priors(
             self.priors, self.__dict__, self.class_totals_.to(widest_float(self.targets_.device))
         )
+
+    def _saved_parameters(self) -> dict[str, Any]:
+        priors = _keyed_by_text(self.priors) if hasattr(self.priors, "items") else self.priors
+        return super()._saved_parameters() | {"priors": priors}
 
     def _label_state(self, y: Any, data: Tensor, weights: Tensor | None) -> dict[str, Any]:
         state = encode_labels(y, data)

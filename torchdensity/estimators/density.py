@@ -1,5 +1,7 @@
 """The verbs that every density estimator shares."""
 
+import math
+import warnings
 from typing import Any
 
 import torch
@@ -82,6 +84,12 @@ class CalibratedDensity(DensityEstimator):
 
     def _calibration(self, _: bool) -> tuple[Tensor, Tensor]:
         scores, weights = self.loo_log_prob(), getattr(self, "weights_", None)
+        if (unreached := float((scores == -math.inf).float().mean())) > 0.01:
+            warnings.warn(
+                f"{unreached:.0%} of the rows lie beyond every other row's kernel, so no p-value can "
+                "be smaller than that; use the gaussian kernel or a wider bandwidth",
+                stacklevel=7,
+            )
         ranked = in_ascending_order(scores)
         weights = torch.ones_like(scores) if weights is None else weights[scores.argsort()]
         weights = weights.to(widest_float(scores.device))

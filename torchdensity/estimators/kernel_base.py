@@ -190,6 +190,8 @@ class KernelEstimator(CalibratedDensity):
         find_kernel(state["_kernel"])
         check_usable(state["_bandwidth"].double().cpu(), torch.float64)
         trained = state.pop("reference_factor", None), state.pop("log_stretch", None)
+        if trained[0] is not None and not self.trainable:
+            parameters = parameters | {"bandwidth": state["_bandwidth"].tolist()}
         super()._restore(device, parameters | {"trainable": self.trainable}, state)
         self._start_training_from(*trained)
 

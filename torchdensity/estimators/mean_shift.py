@@ -217,6 +217,18 @@ class MeanShift(Estimator):
             check_supported(support, kernel, False, data)
         return request
 
+    def _saved_parameters(self) -> dict[str, Any]:
+        parameters = super()._saved_parameters()
+        if isinstance(self.bandwidth, KernelDensity):
+            parameters |= {
+                "bandwidth": self.bandwidth_,
+                "bounds": self.bounds_,
+                "period": self.period_,
+            }
+        if self._feature_names and hasattr(self.seeds, "columns"):
+            parameters["seeds"] = self.seeds[self._feature_names]
+        return parameters
+
     def _seeds(self, landscape: Landscape, request: Request, names: Any) -> Tensor | None:
         """None if the seeds are just the data."""
         data = request.data

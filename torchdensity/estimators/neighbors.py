@@ -56,6 +56,9 @@ class NeighborsEstimator(Estimator):
         data, cache = self._cached(query.dtype, lambda _: (self.data_.to(query.dtype)[None], {}))
         exclude = None if exclude is None else exclude[None]
         distances, rows = nearest(query[None], data, k, exclude, self._cosine, True, cache)
+        if self._cosine:
+            # Multiples of one vector differ by this much once each is rounded and normalised.
+            distances.masked_fill_(distances < 8 * torch.finfo(self.data_.dtype).eps ** 2, 0)
         return distances[0], rows[0]
 
     def _differentiable(self, distances: Tensor, query: Tensor, rows: Tensor) -> Tensor:

@@ -162,9 +162,10 @@ def quantiles(mixture: Mixture, shares: Tensor) -> Tensor:
             # Newton on the logarithm, which stays quick far out in the lower tail.
             newton = here - (value / wanted).log() * value / density(here)
             x[active] = step = torch.where((newton >= a) & (newton <= b), newton, (a + b) / 2)
-            settled = (step - here).abs() <= 1e-9 * width + 2 * torch.finfo(
-                x.dtype
-            ).eps * here.abs()
+            # Just inside a bound, steps are short while the share is still far off.
+            close = (value - wanted).abs() <= 1e-6 * wanted
+            rounding = 2 * torch.finfo(x.dtype).eps * here.abs()
+            settled = (step - here).abs() <= rounding + close * 1e-9 * width
             active = active[~settled]
     if torch.is_grad_enabled() and (shares.requires_grad or mixture.factor.requires_grad):
         miss = (cdf(x) - shares) / density(x).detach().clamp_min(1e-300)
