@@ -91,3 +91,10 @@ def test_the_weights_unit_is_irrelevant(rule, unit):
     torch.testing.assert_close(scaled.bandwidth_, plain.bandwidth_)
     torch.testing.assert_close(scaled(X), plain(X))
     torch.testing.assert_close(scaled.p_value(X), plain.p_value(X))
+
+
+def test_extreme_weights_are_reported():
+    with pytest.warns(td.DegenerateDataWarning, match="nearly all"):
+        td.KernelDensity().fit([0, 1, 2], sample_weight=[1, 1e-30, 1e-40])
+    with pytest.raises(ValueError, match="adds up"):
+        td.KernelDensity().fit([0, 1, 2], sample_weight=[1e308] * 3)

@@ -237,3 +237,10 @@ def test_the_script_takes_any_labelled_table(tmp_path, capsys, coarse):
     with pytest.raises(SystemExit):
         textbook_figures.main([*arguments, "--columns", "absent", "b"])
     assert "lacks the columns ['absent', 'label']" in capsys.readouterr().err
+
+
+def test_marks_and_limits_follow_the_weights():
+    X = torch.rand(3000, 2) * 10
+    kde = td.KernelDensity().fit(X, sample_weight=(-2 * (X - 2).square().sum(1)).exp())
+    ax = plot.contours(kde)
+    assert ax.get_xlim()[1] < 6 and ax.collections[-1].get_offsets().max() < 5

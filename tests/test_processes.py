@@ -49,6 +49,8 @@ def test_ctrl_c_stops_a_job_of_minutes_and_the_model_lives_on():
         data = torch.randn(1_000_000, 8)
         kde = td.KernelDensity(5.0).fit(data)
         before = kde(data[:700])
+        # A shell starts background jobs with Ctrl-C ignored.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         threading.Timer(1.5, os.kill, (os.getpid(), signal.SIGINT)).start()
         start = time.monotonic()
         try:

@@ -197,3 +197,16 @@ def test_p_values_warn_when_a_compact_kernel_cannot_rank_the_rows():
     kde = td.KernelDensity(kernel="epanechnikov").fit(torch.randn(500, 8))
     with pytest.warns(UserWarning, match="no p-value can be smaller"):
         kde.p_value(torch.zeros(1, 8))
+
+
+@pytest.mark.parametrize(
+    "model", [td.KernelDensity(), td.SphericalKernelDensity(), td.KNeighborsDensity(1)], ids=repr
+)
+def test_p_values_find_the_outliers_in_the_training_rows(model, dtype):
+    X = torch.randn(1000, 32, dtype=dtype) + 2
+    X[7] -= 4
+    p = model.fit(X).p_value(X)
+    ranks = model.loo_log_prob().argsort().argsort()
+    torch.testing.assert_close(p, (ranks + 2).to(dtype) / 1001, atol=3e-3, rtol=0)
+    assert p[7] == p.min()
+    assert model.p_value(torch.stack([X[7], X[8] + 1e-3])).tolist()[0] == p[7]

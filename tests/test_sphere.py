@@ -96,3 +96,10 @@ def test_rounded_degrees_move_the_learned_bandwidth_little(step):
         for X in (places, (places / step).round() * step)
     )
     torch.testing.assert_close(rounded, clean, rtol=0.15, atol=0)
+
+
+@pytest.mark.parametrize(("names", "degrees"), [(["Lon", "Lat"], True), (["lat", "long"], False)])
+def test_places_given_the_wrong_way_are_refused(names, degrees):
+    table = pytest.importorskip("pandas").DataFrame([[10.0, 20.0], [30.0, 40.0]], columns=names)
+    with pytest.raises(ValueError, match="latitude first"):
+        td.SphericalKernelDensity(degrees=degrees).fit(table)

@@ -177,3 +177,11 @@ def test_streaming_forgets_a_dropped_period():
     model = td.KernelDensity(period=[3, None]).fit(X[:295]).set_params(period=None)
     expected = X.std(0) * 300 ** (-1 / 6)
     torch.testing.assert_close(model.partial_fit(X[295:]).bandwidth_, expected)
+
+
+def test_importance_weights_suit_adaptive_scales():
+    X = torch.rand(2000, 2, dtype=torch.float64)
+    weights = (-0.5 * ((X - torch.tensor([0, 0.9])) / 0.07).square().sum(1)).exp()
+    kde = td.KernelDensity(bounds=[(0, 1)] * 2, adaptive=True).fit(X, sample_weight=weights)
+    middles = (torch.arange(60, dtype=torch.float64) + 0.5) / 60
+    assert kde(torch.cartesian_prod(middles, middles)).exp().mean() == pytest.approx(1, abs=1e-3)

@@ -125,6 +125,8 @@ def check_weights(weights: Tensor, name: str, allow_all_zero: bool = False) -> N
     bad = ~((weights >= 0) & (weights < math.inf))
     if bad.any():
         raise ValueError(f"{name} must be finite and non-negative, but {_first_row(bad)} is not")
+    if not (weights.sum(-1, dtype=widest_float(weights.device)) < math.inf).all():
+        raise ValueError(f"{name} adds up to more than a float can hold; divide it by its largest")
     if not allow_all_zero and not (weights > 0).any(-1).all():
         raise ValueError(f"{name} is zero everywhere; at least one weight must be positive")
 

@@ -15,6 +15,7 @@ from torchdensity.bandwidth.guards import Guarded, find_rounding, guard
 from torchdensity.bandwidth.learning import Sample, learn_bandwidth
 from torchdensity.bandwidth.parametrisation import factor_of
 from torchdensity.bandwidth.rules import (
+    DegenerateDataWarning,
     Spread,
     measure_spread,
     rule_bandwidth,
@@ -35,6 +36,7 @@ from torchdensity.tensors import as_array
 RULES = ("scott", "silverman", "sheather-jones", "lscv", "loo")
 _WIDE_START = 1.5  # times Scott's rule
 _LARGEST_LOG_SCALE = 10.0
+_NEGLIGIBLE_WEIGHT = 1e-3
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,9 @@ def _rule_of_thumb(
     new_weights = None if weights is None else weights[known:]
     spread = measure_spread(data[known:], new_weights, kind == "full", before)
     covariance, degenerate = usable_covariance(spread, data.dtype)
+    if spread.effective_size < 1.1:
+        message = "one row has nearly all of sample_weight, so a rule's bandwidth means little"
+        warnings.warn(message, DegenerateDataWarning, stacklevel=6)
     value = rule_bandwidth(rule, spread.effective_size, covariance, kind)
     return Selection(value, degenerate, spread=spread)
 
@@ -251,13 +256,18 @@ def select_adaptive(request: Request) -> tuple[Selection, Tensor]:
     data = request.data[None]
     weights = torch.ones_like(data[..., 0]) if request.weights is None else request.weights[None]
     factor = factor_of(chosen.bandwidth)[None]
-    pilot = mixture_type(request.support)(
+    mixture = mixture_type(request.support)(
         data, factor, request.kernel.name, weights, checked=True
-    ).log_prob(data)[0]
-    present = weights[0] > 0
-    typical = (pilot[present] * (weights[0, present] / weights.sum())).sum()
-    log_scales = ((typical - pilot) / 2).clamp(-_LARGEST_LOG_SCALE, _LARGEST_LOG_SCALE)
-    scales = log_scales.masked_fill(~present, 0).exp().to(data.dtype)
+    )
+    pilot, shares = mixture.log_prob(data)[0], weights[0] / weights.sum()
+    # A row of no account would get a kernel of any width; it counts as a lone row of usual weight.
+    usual = shares @ shares
+    lone = -mixture.log_normaliser_for(-usual.log())[0, 0].to(pilot.dtype)
+    pilot = torch.where(shares < _NEGLIGIBLE_WEIGHT * usual, pilot.maximum(lone), pilot)
+    log_scales = (((pilot * shares).sum() - pilot) / 2).clamp(
+        -_LARGEST_LOG_SCALE, _LARGEST_LOG_SCALE
+    )
+    scales = log_scales.exp().to(data.dtype)
     if isinstance(request.bandwidth, str) and request.bandwidth == "loo":
         chosen = select_bandwidth(dataclasses.replace(request, scales=scales))
     return chosen, scales

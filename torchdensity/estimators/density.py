@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from torchdensity.estimators.base import Estimator, like_input
+from torchdensity.estimators.row_index import RowIndex
 from torchdensity.functional.arguments import check_count, per_point, row_indices
-from torchdensity.tensors import check_weights, in_ascending_order, widest_float
+from torchdensity.tensors import cast, check_weights, in_ascending_order, widest_float
 
 
 def sample_weights(values: Any, points: Tensor, allow_all_zero: bool = False) -> Tensor | None:
@@ -68,21 +69,33 @@ class DensityEstimator(Estimator):
 class CalibratedDensity(DensityEstimator):
     """A density that keeps its data, so that its leave-one-out scores can rank a query's."""
 
+    data_: Tensor
+
     def loo_log_prob(self) -> Tensor:
         raise NotImplementedError
+
+    def _as_points(self, query: Tensor) -> Tensor:
+        """(M, features) queries in the space of ``data_``."""
+        return query
 
     def p_value(self, X: Any) -> Any:
         """The chance that a fresh point from the data's source scores this low or lower.
 
-        It is never under 1 / (N + 1). NumPy unless ``X`` is a tensor.
+        A query equal to a training row is scored without it, so ``fit(X).p_value(X)`` finds the
+        outliers in X. It is never under 1 / (N + 1). NumPy unless ``X`` is a tensor.
         """
         with torch.no_grad():
-            scores = self(X)
-            ranked, shares = self._cached("calibration", self._calibration)
-            rank = torch.searchsorted(ranked.to(scores.dtype), scores.contiguous(), right=True)
-            return like_input(torch.where(scores.isnan(), scores, shares[rank].to(scores.dtype)), X)
+            query, shape = self._query_points(X)
+            index, held_out, ranked, shares = self._cached("calibration", self._calibration)
+            dtype = torch.promote_types(query.dtype, held_out.dtype)
+            rows = index.find(self._as_points(query))
+            scores, fresh = held_out[rows].to(dtype), rows < 0
+            scores[fresh] = self(query[fresh, 0] if self._flat else query[fresh]).to(dtype)
+            rank = torch.searchsorted(ranked.to(dtype), scores, right=True)
+            values = torch.where(scores.isnan(), scores, shares[rank].to(dtype))
+            return like_input(values.reshape(shape), X)
 
-    def _calibration(self, _: bool) -> tuple[Tensor, Tensor]:
+    def _calibration(self, _: bool) -> tuple[RowIndex, Tensor, Tensor, Tensor]:
         scores, weights = self.loo_log_prob(), getattr(self, "weights_", None)
         if (unreached := float((scores == -math.inf).float().mean())) > 0.01:
             warnings.warn(
@@ -96,4 +109,5 @@ class CalibratedDensity(DensityEstimator):
         # The query counts as one more point, of the weight that a draw from the data would have.
         own = (weights / weights.sum()) @ weights
         cumulative = torch.cat([own[None], weights]).cumsum(0)
-        return ranked, cumulative / cumulative[-1]
+        data = cast(self.data_, scores.dtype)
+        return RowIndex(data), scores, ranked, cumulative / cumulative[-1]

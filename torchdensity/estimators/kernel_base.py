@@ -83,10 +83,6 @@ class KernelEstimator(CalibratedDensity):
     def _mixture_type(self) -> Any:
         raise NotImplementedError
 
-    def _as_points(self, query: Tensor) -> Tensor:
-        """(M, features) queries in the space of ``data_``."""
-        return query
-
     @fitting
     def fit(
         self, X: Any, y: Any = None, sample_weight: Any = None, sample_scale: Any = None

@@ -12,6 +12,10 @@ from torchdensity.kernels import GAUSSIAN
 from torchdensity.pairwise.neighbors import check_directions, unit_vectors
 from torchdensity.tensors import is_transformed, widest_float
 
+_GEOGRAPHIC_NAMES = dict.fromkeys(("lat", "latitude"), "latitude") | dict.fromkeys(
+    ("lon", "long", "lng", "longitude"), "longitude"
+)
+
 
 class SphericalKernelDensity(KernelEstimator):
     """A density of directions, per unit area, with von Mises-Fisher kernels of concentration 1 / h^2.
@@ -56,6 +60,13 @@ class SphericalKernelDensity(KernelEstimator):
         if points.shape[1] < 2 or (degrees and points.shape[1] != 2):
             wanted = "(latitude, longitude) rows" if degrees else "vectors of at least two features"
             raise ValueError(f"X must hold {wanted}, got {points.shape[1]} feature(s)")
+        names = [name.strip().lower() for name in facts["_feature_names"] or ()]
+        axes = [_GEOGRAPHIC_NAMES.get(name) for name in names]
+        if axes == ["longitude", "latitude"] or (axes == ["latitude", "longitude"] and not degrees):
+            raise ValueError(
+                f"X has the columns {facts['_feature_names']}; for places, put latitude first "
+                "and set degrees to true"
+            )
         if not degrees:
             check_directions(points, "X")
         return _directions(points, degrees), facts | {"_degrees": degrees}

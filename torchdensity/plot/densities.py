@@ -17,6 +17,7 @@ from torchdensity.tensors import as_float_tensor
 
 _MAX_MESH = 2**22
 _LEVEL_SAMPLES = 20_000
+_CONTOUR_DOTS = 600  # More would hide the innermost region.
 
 
 def _outline(histogram: HistogramDensity) -> tuple[Array, Array]:
@@ -105,7 +106,7 @@ def contours(
     filled = ax.contourf(x, y, heights, [*cuts, 3], colors=colours)
     ax.contour(x, y, heights, cuts, colors=[colormaps[cmap](0.9)], linewidths=0.7)
     if data and not view.binned:
-        view.mark_data(ax, s=dot_area(len(view.points)) / 2.5, alpha=0.6)
+        view.mark_data(ax, most=_CONTOUR_DOTS, s=dot_area(len(view.points)) / 2.5, alpha=0.5)
     names = [f"{100 * share:g}%" for share in shares[::-1][first]]
     plain_legend(ax, filled.legend_elements()[0][::-1], names[::-1])
     return ax

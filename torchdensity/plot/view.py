@@ -20,9 +20,11 @@ def as_float64(tensor: torch.Tensor) -> Array:
     return tensor.detach().cpu().double().numpy()
 
 
-def some_rows(count: int, most: int) -> Array:
+def some_rows(count: int, most: int, shares: Array | None = None) -> Array:
     """The same rows every time, and no draw from anyone's random state."""
-    return np.sort(np.random.default_rng(0).choice(count, min(count, most), replace=False))
+    return np.sort(
+        np.random.default_rng(0).choice(count, min(count, most), replace=False, p=shares)
+    )
 
 
 def require(estimator: Any, attribute: str, kind: str) -> None:
@@ -54,14 +56,22 @@ class View:
         if self.spherical:
             self.names = ["angle (degrees)"] if dim == 1 else ["longitude", "latitude"]
             self.periods, self.points = [360.0, None][:dim], to_angles(self.points)
+        weights = getattr(estimator, "weights_", None)
+        self.weights = None if weights is None else as_float64(weights)
         self.automatic = limits is None
         self.limits = self._own_limits() if limits is None else _read_limits(limits, dim)
         self.points = self.wrapped(self.points)
-        weights = getattr(estimator, "weights_", None)
-        self.weights = None if weights is None else as_float64(weights)
+
+    def _weighty_rows(self) -> Array:
+        """All but the lightest rows, which together hold a thousandth of the weight."""
+        if self.weights is None:
+            return np.arange(len(self.points))
+        ordered = np.sort(self.weights)
+        least = ordered[np.searchsorted(ordered.cumsum(), 1e-3 * ordered.sum())]
+        return np.flatnonzero(self.weights >= least)
 
     def _own_limits(self) -> Array:
-        points, reach = self.points.copy(), np.zeros(self.dim)
+        points, reach = self.points[self._weighty_rows()], np.zeros(self.dim)
         if isinstance(self.estimator, DensityEstimator) and hasattr(self.estimator, "bandwidth_"):
             width = as_float64(torch.as_tensor(self.estimator.bandwidth_))
             reach += 3 * (np.sqrt(width.diagonal()) if width.ndim == 2 else width)
@@ -121,10 +131,13 @@ class View:
             set_limits(min(shown), max(shown))
         return ax
 
-    def mark_data(self, ax: Axes, colours: Array | None = None, **style: Any) -> None:
+    def mark_data(
+        self, ax: Axes, colours: Array | None = None, most: int = MAX_DOTS, **style: Any
+    ) -> None:
         """Dots, or in one dimension a rug; ``colours`` has one for each row."""
-        rows = np.arange(len(self.points)) if self.weights is None else np.flatnonzero(self.weights)
-        rows = rows[some_rows(len(rows), MAX_DOTS if self.dim == 2 else MAX_RUG)]
+        rows, most = self._weighty_rows(), most if self.dim == 2 else MAX_RUG
+        shares = None if self.weights is None else self.weights[rows] / self.weights[rows].sum()
+        rows = rows[some_rows(len(rows), most, shares)]
         points = self.points[rows]
         colour: Any = "0.25" if colours is None else colours[rows]
         if self.dim == 1:

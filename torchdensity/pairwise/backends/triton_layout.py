@@ -27,7 +27,8 @@ class Launch(NamedTuple):
     @property
     def options(self) -> dict[str, int]:
         # Left to itself, the assembler spills a few registers to reach a rounder count.
-        return {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": 255}
+        fixed = {"maxnreg": 255, "enable_fp_fusion": True}
+        return {"num_warps": self.warps, "num_stages": self.stages, **fixed}
 
 
 class Groups(NamedTuple):
