@@ -21,6 +21,8 @@ from torchdensity.pairwise.problem import Problem
 BACKENDS = ("torch", "numba", "triton")
 # About a fiftieth of a second on the torch back end. Below it, nobody should wait for a compiler.
 _WORK_WORTH_COMPILING = 5e7
+# Numba's pair loops take seconds to compile. Until then, it takes one large call or a second of small ones.
+_COLD_CALL_WORK, _COLD_TOTAL_WORK = 2e8, 3e9
 _CALL_OVERHEAD_WORK = 1e6
 _PROXY_MODE = torch._C._TorchDispatchModeKey.PROXY
 
@@ -106,9 +108,16 @@ def _compiled_backend(device: torch.device, built_in: bool, forced: str | None) 
 
 
 def choose_backend(
-    like: Tensor, variant: object, work: float, built_in: bool = True, training: bool = False
+    like: Tensor,
+    variant: tuple[object, ...],
+    work: float,
+    built_in: bool = True,
+    training: bool = False,
 ) -> str:
-    """Pick the back end for a loop ``variant``; ``work`` counts pairs times their cost in axes."""
+    """Pick the back end for a ``variant``, which starts with its reduction's name.
+
+    ``work`` counts pairs times their cost in axes.
+    """
     if torch._C._is_tracing() or torch._C._get_dispatch_mode(_PROXY_MODE) is not None:
         raise RuntimeError(
             "torchdensity's loops depend on their inputs' values, which a trace would freeze; "
@@ -118,19 +127,24 @@ def choose_backend(
     compiled = None if forced == "torch" else _compiled_backend(like.device, built_in, forced)
     if compiled is None:
         return "torch"
-    if forced is None:
-        # A step of training is sure to be repeated.
-        overhead = (
-            _WORK_WORTH_COMPILING / 2
-            if training and work > _CALL_OVERHEAD_WORK / 4
-            else _CALL_OVERHEAD_WORK
-        )
-        # Small calls add up: a loop of them earns the compiler as one large call does.
-        key = (compiled, like.dtype, variant)
-        _work_so_far[key] += int(work + overhead)
-        seen = work if torch.are_deterministic_algorithms_enabled() else _work_so_far[key]
-        if seen < _WORK_WORTH_COMPILING or not _importable(compiled):
+    if forced is not None:
+        return compiled
+    if torch.are_deterministic_algorithms_enabled():
+        return compiled if work >= _WORK_WORTH_COMPILING and _importable(compiled) else "torch"
+    # Small calls add up: a loop of them earns the compiler as one large call does.
+    key = (compiled, like.dtype, variant)
+    # A step of training is sure to be repeated.
+    repeated = training and work > _CALL_OVERHEAD_WORK / 4
+    _work_so_far[key] += int(
+        work + (_WORK_WORTH_COMPILING / 2 if repeated else _CALL_OVERHEAD_WORK)
+    )
+    if _work_so_far[key] < _WORK_WORTH_COMPILING or not _importable(compiled):
+        return "torch"
+    if _work_so_far[key] < _COLD_TOTAL_WORK:
+        is_ready = getattr(backend_module(compiled, variant[0]), "is_ready", None)
+        if work < _COLD_CALL_WORK and is_ready and not is_ready(like.element_size()):
             return "torch"
+        _work_so_far[key] = int(_COLD_TOTAL_WORK)
     return compiled
 
 
@@ -142,7 +156,7 @@ def backend_module(backend: str, reduction: str) -> ModuleType:
 def run_kernel_sum(problem: Problem) -> Tensor:
     batch, queries, points, dim = problem.shape
     work = batch * queries * points * (8 + dim / 4)
-    variant = (problem.kernel.name, problem.moments > 0)
+    variant = ("sum", problem.kernel.name, problem.moments > 0)
     backend = choose_backend(
         problem.scale, variant, work, problem.kernel.built_in, problem.moments > 0
     )

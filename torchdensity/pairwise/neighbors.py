@@ -77,7 +77,7 @@ def _search(
     if "scale" not in cache:
         cache["scale"] = data.new_ones(batch, dim) if cosine else _unit_scale(data)
     scale, queries, slices = cache["scale"], Cloud(query, ids=exclude), _slices(data, k)
-    backend = choose_backend(data, "nearest", batch * count * data.shape[1] * (8 + dim / 4))
+    backend = choose_backend(data, ("nearest",), batch * count * data.shape[1] * (8 + dim / 4))
     report(backend, "pairs", batch * count, data.shape[1])
 
     best: tuple[Tensor, Tensor] | None = None

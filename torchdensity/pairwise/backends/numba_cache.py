@@ -1,6 +1,7 @@
 """Compiling loops on first use, and keeping them on disk."""
 
 import contextlib
+import functools
 import hashlib
 import types
 from collections.abc import Callable
@@ -32,6 +33,17 @@ class _QuickCache(FunctionCache):
 
     def load_overload(self, signature: Any, target_context: Any) -> Any:
         return self._load_overload(signature, target_context)
+
+    @functools.cached_property
+    def saved_signatures(self) -> list[Any]:
+        return [key[0] for key in self._cache_file._load_index()]
+
+
+def is_compiled(loop: Any, itemsize: int) -> bool:
+    """Whether an entry is in memory or on disk for the float type of its ``scale`` argument."""
+    at = loop.py_func.__code__.co_varnames.index("scale")
+    known = [*loop.overloads, *getattr(loop._cache, "saved_signatures", ())]
+    return any(signature[at].dtype.bitwidth == 8 * itemsize for signature in known)
 
 
 def _cached(function: Callable[..., Any], variant: str, **options: Any) -> Any:

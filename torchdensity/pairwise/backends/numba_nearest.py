@@ -1,5 +1,6 @@
 """The k smallest distances in Numba: each block of queries walks the tree, nearest nodes first."""
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchdensity.pairwise.backends import numba_rows, torch_nearest
-from torchdensity.pairwise.backends.numba_cache import entry, inner
+from torchdensity.pairwise.backends.numba_cache import entry, inner, is_compiled
 from torchdensity.pairwise.backends.numba_distances import (
     INF,
     PRODUCT_DIMENSIONS,
@@ -193,6 +194,9 @@ def _search_blocks(
             for i in range(k):
                 pointer(out, at)[i] = best[source + i * step]
                 pointer(out_rows, at)[i] = best_rows[source + i * step]
+
+
+is_ready = functools.partial(is_compiled, _search_blocks)
 
 
 def nearest(search: Search) -> tuple[Tensor, Tensor]:

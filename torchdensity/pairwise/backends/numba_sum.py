@@ -1,10 +1,13 @@
 """Launching the Numba kernel sum."""
 
+import functools
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchdensity.pairwise.backends import numba_rows, torch_sum
+from torchdensity.pairwise.backends.numba_cache import is_compiled
 from torchdensity.pairwise.backends.numba_distances import (
     PRODUCT_DIMENSIONS,
     PRODUCT_ROUNDINGS,
@@ -28,6 +31,7 @@ from torchdensity.pairwise.threads import run_in_chunks
 from torchdensity.tensors import as_array
 
 _SPARSE_DIMENSIONS = 12
+is_ready = functools.partial(is_compiled, sum_blocks)
 
 
 def _values(cloud: Cloud, layout: Layout) -> Values:
