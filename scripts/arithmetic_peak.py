@@ -6,7 +6,7 @@ import torch
 from benchmarks.harness import timed
 
 import torchdensity as td
-from torchdensity.pairwise.backends.numba_lanes import LANE_BYTES, load, pointer, store
+from torchdensity.pairwise.backends.numba_lanes import PART_BYTES, load_part, pointer, store
 from torchdensity.pairwise.threads import run_in_chunks
 
 STEPS, CHUNKS, POINTS = 1_000_000, 64, 10_000
@@ -15,7 +15,14 @@ STEPS, CHUNKS, POINTS = 1_000_000, 64, 10_000
 @numba.njit(nogil=True)
 def multiply_add(values, steps):
     at, factor = pointer(values, 0), values[0]
-    a, b, c, d, e, f = load(at, 1), load(at, 2), load(at, 3), load(at, 4), load(at, 5), load(at, 6)
+    a, b, c, d, e, f = (
+        load_part(at, 1),
+        load_part(at, 2),
+        load_part(at, 3),
+        load_part(at, 4),
+        load_part(at, 5),
+        load_part(at, 6),
+    )
     for _ in range(steps):
         a, b, c = a * factor + factor, b * factor + factor, c * factor + factor
         d, e, f = d * factor + factor, e * factor + factor, f * factor + factor
@@ -31,7 +38,7 @@ def main():
         multiply_add(np.full(128, 0.5, np.float32), STEPS * (last - first))
 
     seconds = best_seconds(lambda: run_in_chunks(work, CHUNKS, 1.0))
-    peak = 2 * 6 * (LANE_BYTES // 4) * STEPS * CHUNKS / seconds
+    peak = 2 * 6 * (PART_BYTES // 4) * STEPS * CHUNKS / seconds
     print(f"peak: {peak / 1e9:.0f} GFLOP/s\n\n| D | pairs/s | 2D flops a pair, as a share |")
     for dim in (4, 16, 64, 384):
         data, query = torch.randn(2, POINTS, dim)

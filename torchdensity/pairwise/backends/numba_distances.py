@@ -16,8 +16,10 @@ from torchdensity.pairwise.backends.numba_lanes import (
     lanewise,
     largest,
     load,
+    load_part,
     maximum,
     minimum,
+    part_count,
     pointer,
     prefetch,
     spread,
@@ -49,13 +51,13 @@ class Block(NamedTuple):
     centred: Any  # (D, width): -2 (q - centre) * scale
     norms: Any  # (runs + 1, width): |q - centre|^2 for each run of axes, then for all
     spread2: float  # the mean of |q - centre|^2
-    packed: Any  # (AXIS_RUN + 2, LEAF): (x - centre) * scale, its norm in this run, and in all
+    packed: Any  # (AXIS_RUN + 2, LEAF): (x - centre) * scale, its norm in this run and in all; a spare row
     r2: Any
     rows: Any  # (LEAF + 4,) indices into the leaf
 
 
 def scratch_size(dim: int, width: int) -> int:
-    return (LEAF + 3 * dim + dim // AXIS_RUN + 2) * width + (AXIS_RUN + 2) * LEAF + dim
+    return (LEAF + 3 * dim + dim // AXIS_RUN + 3) * width + (AXIS_RUN + 2) * LEAF + dim
 
 
 @functools.partial(inner, inline="always")
@@ -84,7 +86,7 @@ def open_block(
     width, dim = lane_count(scratch), scale.shape[1]
     runs, has_residual = (dim + AXIS_RUN - 1) // AXIS_RUN, queries.residual.size > 0
     packed = pointer(scratch, LEAF * width)
-    centred = pointer(packed, (AXIS_RUN + 2) * LEAF)
+    centred = pointer(packed, (AXIS_RUN + 2) * LEAF + width)
     coords, residual = pointer(centred, dim * width), pointer(centred, 2 * dim * width)
     norms = pointer(centred, 3 * dim * width)
     centre = pointer(norms, (runs + 1) * width)
@@ -206,7 +208,7 @@ def by_product(block: Any, x: Any, x_residual: Any, count: int) -> Any:
     """Fill the rows as |q|^2 + |x|^2 - 2 q.x; returns each lane's smallest."""
     width, packed, r2 = lane_count(block.r2), block.packed, block.r2
     run_norm, norm = AXIS_RUN * LEAF, (AXIS_RUN + 1) * LEAF
-    nearest = zero = spread(r2, 0)
+    zero, nearest = spread(r2, 0), pointer(packed, (AXIS_RUN + 2) * LEAF)
     for start in range(0, block.dim, AXIS_RUN):
         axes = min(AXIS_RUN, block.dim - start)
         for j in range(0, LEAF, width):
@@ -220,27 +222,30 @@ def by_product(block: Any, x: Any, x_residual: Any, count: int) -> Any:
                 squares += u * u
             store(packed, run_norm + j, squares)
             store(packed, norm + j, squares + load(packed, norm + j) if start else squares)
-        nearest = spread(r2, INF)
-        ahead = (start + AXIS_RUN) * LEAF
-        for j in range(0, count, 4):
-            own = load(block.norms, start // AXIS_RUN * width)
-            s0, s1 = own + packed[run_norm + j], own + packed[run_norm + j + 1]
-            s2, s3 = own + packed[run_norm + j + 2], own + packed[run_norm + j + 3]
-            for d in range(axes):
-                q, at = load(block.centred, (start + d) * width), d * LEAF + j
-                s0, s1 = s0 + q * packed[at], s1 + q * packed[at + 1]
-                s2, s3 = s2 + q * packed[at + 2], s3 + q * packed[at + 3]
-                prefetch(x, ahead + j * AXIS_RUN + 4 * d)
-            at = j * width
-            if start:
-                s0, s1 = s0 + load(r2, at), s1 + load(r2, at + width)
-                s2, s3 = s2 + load(r2, at + 2 * width), s3 + load(r2, at + 3 * width)
-            store(r2, at, s0)
-            store(r2, at + width, s1)
-            store(r2, at + 2 * width, s2)
-            store(r2, at + 3 * width, s3)
-            nearest = minimum(nearest, minimum(minimum(s0, s1), minimum(s2, s3)))
-    return nearest
+        ahead, step = (start + AXIS_RUN) * LEAF, part_count(r2)
+        store(nearest, 0, spread(r2, INF))
+        for part in range(0, width, step):
+            own = load_part(block.norms, start // AXIS_RUN * width + part)
+            centred, least = pointer(block.centred, start * width + part), load_part(nearest, part)
+            for j in range(0, count, 4):
+                s0, s1 = own + packed[run_norm + j], own + packed[run_norm + j + 1]
+                s2, s3 = own + packed[run_norm + j + 2], own + packed[run_norm + j + 3]
+                for d in range(axes):
+                    q, at = load_part(centred, d * width), d * LEAF + j
+                    s0, s1 = s0 + q * packed[at], s1 + q * packed[at + 1]
+                    s2, s3 = s2 + q * packed[at + 2], s3 + q * packed[at + 3]
+                    prefetch(x, ahead + j * AXIS_RUN + 4 * d)
+                at = j * width + part
+                if start:
+                    s0, s1 = s0 + load_part(r2, at), s1 + load_part(r2, at + width)
+                    s2, s3 = s2 + load_part(r2, at + 2 * width), s3 + load_part(r2, at + 3 * width)
+                store(r2, at, s0)
+                store(r2, at + width, s1)
+                store(r2, at + 2 * width, s2)
+                store(r2, at + 3 * width, s3)
+                least = minimum(least, minimum(minimum(s0, s1), minimum(s2, s3)))
+            store(nearest, part, least)
+    return load(nearest, 0)
 
 
 @functools.partial(inner, inline="always")

@@ -19,15 +19,15 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 
-def _lane_bytes() -> int:
-    """Four blocks of lanes must fit in half the vector registers."""
+def _widths_in_bytes() -> tuple[int, int]:
+    """Of a block's lanes, and of a part of them: four parts must fit in half the vector registers."""
     features = config.CPU_FEATURES
     if features is None:
         features = binding.get_host_cpu_features().flatten()
-    return 256 if "+avx512f" in features else 64
+    return (256, 256) if "+avx512f" in features else (128, 64) if "+avx2" in features else (64, 64)
 
 
-LANE_BYTES = _lane_bytes()
+LANE_BYTES, PART_BYTES = _widths_in_bytes()
 
 
 class Lanes(types.Type):
@@ -292,6 +292,21 @@ def _generate_load(context: Any, builder: Any, signature: Any, values: Any) -> A
 @intrinsic
 def load(context: Any, source: Any, offset: Any) -> Any:
     return Lanes(source.dtype)(source, types.intp), _generate_load
+
+
+def _part(source: Any) -> Lanes:
+    return Lanes(source.dtype, PART_BYTES * 8 // source.dtype.bitwidth)
+
+
+@intrinsic
+def part_count(context: Any, source: Any) -> Any:
+    return types.intp(source), lambda *_: cgutils.intp_t(_part(source).count)
+
+
+@intrinsic
+def load_part(context: Any, source: Any, offset: Any) -> Any:
+    """As many lanes as a loop with four accumulators can keep in registers."""
+    return _part(source)(source, types.intp), _generate_load
 
 
 @intrinsic(prefer_literal=True)

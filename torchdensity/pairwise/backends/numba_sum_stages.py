@@ -18,8 +18,10 @@ from torchdensity.pairwise.backends.numba_lanes import (
     lane_count,
     lanewise,
     load,
+    load_part,
     maximum,
     minimum,
+    part_count,
     spread,
     store,
     xp,
@@ -118,36 +120,39 @@ def _add_moments(
     sums: Any,
 ) -> int:
     """Weighted displacements from the listed rows, by differences: positions would cancel."""
-    width, zero = lane_count(q), spread(q, 0)
+    width = lane_count(q)
+    zero = load_part(q, 0) * 0.0
     for d in range(0, dim, 2):
         e = d + (d + 1 < dim)
-        q_d, q_e = load(q, d * width), load(q, e * width)
-        first_d = first_e = second_d = second_e = zero
-        for k in range(count):
-            j = rows[k]
-            slope = load(slopes, j * width)
-            u, v = x[d * LEAF + j] - q_d, x[e * LEAF + j] - q_e
-            if _careful:
-                if has_residual:
-                    u += x_residual[d * LEAF + j] - load(q_residual, d * width)
-                    v += x_residual[e * LEAF + j] - load(q_residual, e * width)
-                u, v = u * scale[d], v * scale[e]
-            if _with_second:
-                pull_u, pull_v = slope * u, slope * v
-                first_d, first_e = first_d + pull_u, first_e + pull_v
-                second_d, second_e = second_d + pull_u * u, second_e + pull_v * v
-            else:
-                first_d, first_e = first_d + slope * u, first_e + slope * v
-        if not _careful:
-            first_d, second_d = first_d * scale[d], second_d * scale[d] * scale[d]
-            first_e, second_e = first_e * scale[e], second_e * scale[e] * scale[e]
-        accumulate(sums, d * width, first_d)
-        if e > d:
-            accumulate(sums, e * width, first_e)
-        if _with_second:
-            accumulate(sums, (dim + d) * width, second_d)
+        for part in range(0, width, part_count(q)):
+            at_d, at_e = d * width + part, e * width + part
+            q_d, q_e = load_part(q, at_d), load_part(q, at_e)
+            first_d = first_e = second_d = second_e = zero
+            for k in range(count):
+                j = rows[k]
+                slope = load_part(slopes, j * width + part)
+                u, v = x[d * LEAF + j] - q_d, x[e * LEAF + j] - q_e
+                if _careful:
+                    if has_residual:
+                        u += x_residual[d * LEAF + j] - load_part(q_residual, at_d)
+                        v += x_residual[e * LEAF + j] - load_part(q_residual, at_e)
+                    u, v = u * scale[d], v * scale[e]
+                if _with_second:
+                    pull_u, pull_v = slope * u, slope * v
+                    first_d, first_e = first_d + pull_u, first_e + pull_v
+                    second_d, second_e = second_d + pull_u * u, second_e + pull_v * v
+                else:
+                    first_d, first_e = first_d + slope * u, first_e + slope * v
+            if not _careful:
+                first_d, second_d = first_d * scale[d], second_d * scale[d] * scale[d]
+                first_e, second_e = first_e * scale[e], second_e * scale[e] * scale[e]
+            accumulate(sums, at_d, first_d)
             if e > d:
-                accumulate(sums, (dim + e) * width, second_e)
+                accumulate(sums, at_e, first_e)
+            if _with_second:
+                accumulate(sums, dim * width + at_d, second_d)
+                if e > d:
+                    accumulate(sums, dim * width + at_e, second_e)
     return 0
 
 
