@@ -81,6 +81,13 @@ def _first_stray(array: np.ndarray[Any, Any]) -> str:
     return ""
 
 
+def large_empty(like: Tensor, *shape: int) -> Tensor:
+    """``like.new_empty``. NumPy asks for huge pages, which are several times quicker to touch first."""
+    if not like.is_cpu or math.prod(shape) < 2**22:
+        return like.new_empty(shape)
+    return torch.from_numpy(np.empty(shape, f"f{like.element_size()}"))
+
+
 def as_array(tensor: Tensor) -> np.ndarray[Any, Any]:
     """A contiguous NumPy view or copy of a CPU tensor."""
     return np.ascontiguousarray(tensor.numpy(force=True))

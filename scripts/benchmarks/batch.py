@@ -61,7 +61,9 @@ def score(device, data, n, rows, dim, dtype="float32"):
     def in_memory():
         points = np.column_stack([column.to_numpy() for column in pq.read_table(queries).columns])
         scores = load(model, device).score_samples(points)
-        pq.write_table(pa.table({"log_density": scores}), out, use_dictionary=False)
+        pq.write_table(
+            pa.table({"log_density": scores}), out, use_dictionary=False, compression=None
+        )
 
     def accuracy(_):
         kde, picked = load(model), np.linspace(0, rows - 1, 100).astype(int)

@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -98,9 +99,12 @@ class _ArrayWriter:
 
 
 def _parquet_writer(file: BinaryIO, schema: pa.Schema) -> Any:
-    # Scores hardly repeat, so building a dictionary of them is wasted time.
+    # Scores hardly repeat, so a dictionary or compression of them is wasted time.
     repetitive = [field.name for field in schema if not pa.types.is_floating(field.type)]
-    return pyarrow.parquet.ParquetWriter(file, schema, use_dictionary=repetitive)
+    codecs = dict.fromkeys(repetitive, "snappy")
+    return pyarrow.parquet.ParquetWriter(
+        file, schema, use_dictionary=repetitive, compression=codecs
+    )
 
 
 _WRITERS: dict[str, Callable[[BinaryIO, pa.Schema], Any]] = {
@@ -120,6 +124,18 @@ def result_table(path: Path, schema: pa.Schema) -> Iterator[Callable[[list[Any]]
     with replacing(path) as draft, draft.open("wb") as file:
         writer = _WRITERS[path.suffix.lower()](file, schema)
         try:
-            yield lambda columns: writer.write_table(pa.table(columns, schema=schema))
+            # Each batch is written while the next is read and scored.
+            with ThreadPoolExecutor(1) as background:
+                pending = background.submit(lambda: None)
+
+                def write(columns: list[Any]) -> None:
+                    nonlocal pending
+                    pending.result()
+                    pending = background.submit(
+                        writer.write_table, pa.table(columns, schema=schema)
+                    )
+
+                yield write
+                pending.result()
         finally:
             writer.close()

@@ -22,7 +22,7 @@ BACKENDS = ("torch", "numba", "triton")
 # About a fiftieth of a second on the torch back end. Below it, nobody should wait for a compiler.
 _WORK_WORTH_COMPILING = 5e7
 # Numba's pair loops take seconds to compile. Until then, it takes one large call or a second of small ones.
-_COLD_CALL_WORK, _COLD_TOTAL_WORK = 2e8, 3e9
+_COLD_CALL_WORK, _COLD_TOTAL_WORK = 2e8, 1e9
 _CALL_OVERHEAD_WORK = 1e6
 _PROXY_MODE = torch._C._TorchDispatchModeKey.PROXY
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchdensity.pairwise.grid.design import Array, Site
 from torchdensity.pairwise.problem import Cloud
+from torchdensity.tensors import large_empty
 
 _BLOCK = 32
 # Room for a back end to round the last axis's window up to whole vectors.
@@ -42,7 +43,7 @@ def _smooth(values: Tensor, taps: Tensor) -> Tensor:
     if values.ndim == 1:
         padded = torch.nn.functional.pad(values, (radius, radius + -len(values) % _BLOCK))
         return (padded.unfold(0, band.shape[1], _BLOCK) @ band.T).flatten()[: len(values)]
-    spare = torch.empty_like(values)
+    spare = large_empty(values, *values.shape)
     for _ in range(values.ndim):
         # Each pass smooths the last axis and writes it first; BLAS is slow the other way round.
         size, source = values.shape[-1], values.flatten(0, -2)

@@ -25,9 +25,10 @@ from torchdensity.pairwise.problem import (
     Cloud,
     Moments,
     Problem,
+    column_count,
     merge_sums,
 )
-from torchdensity.tensors import widest_float
+from torchdensity.tensors import large_empty, widest_float
 
 _SAMPLE = 1024
 _MAX_LATTICES = 6
@@ -146,7 +147,7 @@ def _read(problem: Problem, source: _Source, lattices: list[Lattice]) -> tuple[T
     certified = beside > source.least_total
     if problem.queries.ids is not None:
         certified &= beside * _EXCLUSION_GAIN >= whole
-    out = problem.new_sums()[0]
+    out = large_empty(problem.scale, len(signed), column_count(problem.moments, dim))
     out[:, LOG_UNIT], out[:, TOTAL] = (
         source.log_unit,
         signed[:, 0] if problem.points.sign is not None else signed[:, 0].clamp_min(0),
