@@ -230,8 +230,7 @@ def select_bandwidth(request: Request, earlier: tuple[Spread, int] | None = None
     check_choice(request.bandwidth_type, (None, *BANDWIDTH_TYPES), "bandwidth_type")
     kind = request.bandwidth_type or "diagonal"
     ratio = kernel_ratio(request.kernel, data.shape[1], kind == "full")
-    periodic = request.support is not None and any(axis.period for axis in request.support.axes)
-    if periodic and request.support is not None:
+    if request.support and request.support.periodic:
         data, earlier = request.support.around_circular_mean(data, request.weights), None
         request = dataclasses.replace(request, data=data)
     if rule in ("scott", "silverman"):
@@ -240,7 +239,7 @@ def select_bandwidth(request: Request, earlier: tuple[Spread, int] | None = None
         chosen = (_cross_validated if rule == "loo" else _per_axis)(_positive_rows(request), kind)
     if request.on_sphere:
         chosen.degenerate_axes = []
-    if periodic:
+    if request.support and request.support.periodic:
         chosen.spread = None  # Its cut moves as rows arrive.
     # Rounded, so that the bandwidth_ a user reads is exactly the one in use.
     chosen.bandwidth = (chosen.bandwidth * ratio).to(data.dtype).to(chosen.bandwidth.dtype)

@@ -60,16 +60,10 @@ class FoldedMixture(Mixture):
         plain.cache = self.cache
         return plain
 
-    def _outside(self, points: Tensor) -> Tensor:
-        """Rows on a bound may lie just past it once the data's type is widened."""
-        low, high = points.new_tensor([axis[:2] for axis in self.support.axes]).T
-        least, most = self.box.to(points.dtype)
-        return ((points < low.minimum(least)) | (points > high.maximum(most))).any(-1)
-
     def _principal(self, query: Tensor) -> tuple[Tensor, bool]:
         """Wide (M, D) queries in the period nearest the data, and whether any had to move."""
         wide = query[0].to(self.start.dtype)
-        if all(axis.period is None for axis in self.support.axes):
+        if not self.support.periodic:
             return wide, False
         periodic = Support(
             tuple(axis._replace(low=-math.inf, high=math.inf) for axis in self.support.axes)
@@ -89,7 +83,9 @@ class FoldedMixture(Mixture):
         )
         peak -= 0 if self.scales is None else dim * float(self.scales.min().log())
         depth = (peak - log_sum.detach().to(query.dtype)).clamp(0, 1e30) + margin
-        usable = query.isfinite().all(1) & ~self._outside(query.to(self.data.dtype))
+        usable = query.isfinite().all(1) & ~self.support.outside(
+            query.to(self.data.dtype), self.box
+        )
         reach = reach_for_depth(kernel, depth).masked_fill(~usable, math.nan)
         if not usable.any():
             return
@@ -126,7 +122,7 @@ class FoldedMixture(Mixture):
                 log_of_sum((total - unit).exp().index_add(0, owner, (more - unit[owner]).exp()))
                 + unit
             )
-        return total.masked_fill(self._outside(query[0]), -math.inf)[None]
+        return total.masked_fill(self.support.outside(query[0], self.box), -math.inf)[None]
 
     def local_sums(self, query: Tensor) -> Tensor:
         principal, plain = self._principal(query)[0], self._moved

@@ -82,9 +82,19 @@ class Support:
     def bounded(self) -> bool:
         return any(math.isfinite(axis.low) or math.isfinite(axis.high) for axis in self.axes)
 
-    def outside(self, points: Tensor) -> Tensor:
-        """The bounds are rounded as the points were, so that a point on a bound is inside."""
+    @property
+    def periodic(self) -> bool:
+        return any(axis.period for axis in self.axes)
+
+    def outside(self, points: Tensor, box: Tensor | None = None) -> Tensor:
+        """The bounds are rounded as the points were, so that a point on a bound is inside.
+
+        The data's ``box`` is inside too: widening its type can carry a row just past a bound.
+        """
         low, high = points.new_tensor([axis[:2] for axis in self.axes]).T
+        if box is not None:
+            least, most = box.to(points.dtype)
+            low, high = low.minimum(least), high.maximum(most)
         return ((points < low) | (points > high)).any(-1)
 
     def fold(self, points: Tensor, start: Tensor) -> Tensor:
