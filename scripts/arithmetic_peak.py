@@ -6,8 +6,8 @@ import torch
 from benchmarks.harness import timed
 
 import torchdensity as td
-from torchdensity.pairwise.backends.numba_lanes import PART_BYTES, load_part, pointer, store
-from torchdensity.pairwise.threads import run_in_chunks
+from torchdensity._engine.numba.lanes import PART_BYTES, load_part, pointer, store
+from torchdensity._runtime.threads import run_in_chunks
 
 STEPS, CHUNKS, POINTS = 1_000_000, 64, 10_000
 

@@ -57,8 +57,9 @@ def compare_launches():
     from benchmarks.harness import timed
 
     import torchdensity as td
-    from torchdensity.pairwise import dispatch
-    from torchdensity.pairwise.backends import triton_nearest, triton_sum
+    from torchdensity._engine import dispatch
+    from torchdensity._engine.triton import nearest as triton_nearest
+    from torchdensity._engine.triton import sum as triton_sum
 
     dispatch.could_pay = lambda *_: False
     dims = {

@@ -12,10 +12,12 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from torchdensity.kernels import KERNELS
-from torchdensity.pairwise.backends import triton_nearest, triton_sum
-from torchdensity.pairwise.problem import TOLERANCE, Cloud, Moments, Problem, Search
-from torchdensity.pairwise.tiles import Schedule
+from torchdensity._engine.columns import Moments
+from torchdensity._engine.problem import TOLERANCE, Cloud, Problem, Search
+from torchdensity._engine.tiles import Schedule
+from torchdensity._engine.triton import nearest as triton_nearest
+from torchdensity._engine.triton import sum as triton_sum
+from torchdensity._kernels.formulas import KERNELS
 
 # The least that a block may use on any card of each generation (sm_86 and sm_89 have 99 KB).
 SHARED_MEMORY_LIMIT = {80: 99 * 1024, 90: 227 * 1024}

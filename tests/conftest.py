@@ -15,8 +15,11 @@ import pytest
 import torch
 
 import torchdensity as td
-from torchdensity.pairwise.backends import torch_nearest, torch_sum
+from torchdensity._engine.torch import nearest as torch_nearest
+from torchdensity._engine.torch import sum as torch_sum
+from torchdensity._runtime import loops
 
+os.environ["TORCHDENSITY_BACKGROUND_COMPILE"] = "0"
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DATA = Path(os.environ.get("TORCHDENSITY_DATA", Path(__file__).parents[2] / "shared" / "data"))
 
@@ -43,7 +46,8 @@ def _quick_interpreter():
     """The interpreter's time goes by steps, not by their size; half of it is repeated patching."""
     from triton.runtime import interpreter
 
-    from torchdensity.pairwise.backends import triton_nearest, triton_sum
+    from torchdensity._engine.triton import nearest as triton_nearest
+    from torchdensity._engine.triton import sum as triton_sum
 
     for launches in (*triton_sum.LAUNCHES.values(), *triton_nearest.LAUNCHES.values()):
         launches[0] = launches[0]._replace(columns=max(launches[0].columns, 64))
@@ -56,6 +60,14 @@ def _quick_interpreter():
         return call(function, *arguments, **options)
 
     interpreter.InterpretedFunction.__call__ = patch_once
+
+
+@pytest.fixture(autouse=not INTERPRETED, scope="session")
+def _usual_loops():
+    """Small calls take the compiled loops once they exist, so make that the same in every run."""
+    for module, variant in (("sum", ("gaussian",)), ("nearest", ())):
+        for dtype in (torch.float32, torch.float64):
+            loops.load(loops.Loops(f"torchdensity._engine.numba.{module}", dtype, variant), True)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -86,11 +98,11 @@ def eager_pruning(backend, monkeypatch):
     shape = torch_sum._PRUNING._replace(queries=32, points=32, min_queries=1, min_pairs=1)
     for module in (torch_sum, torch_nearest):
         monkeypatch.setattr(module, "_PRUNING", shape)
-    monkeypatch.setattr("torchdensity.pairwise.backends.torch_distances._CPU_TILE", 2**12)
+    monkeypatch.setattr("torchdensity._engine.torch.distances._CPU_TILE", 2**12)
     if backend == "numba":
-        monkeypatch.setattr("torchdensity.pairwise.backends.numba_layout._SORT_COST_IN_PAIRS", 1)
+        monkeypatch.setattr("torchdensity._engine.numba.layout._SORT_COST_IN_PAIRS", 1)
     if backend == "triton":
-        module = "torchdensity.pairwise.backends.triton_layout"
+        module = "torchdensity._engine.triton.layout"
         monkeypatch.setattr(f"{module}.PRUNING_FROM", {"min_queries": 1, "min_pairs": 1})
         monkeypatch.setattr(f"{module}.GROUP", 128)
 
@@ -104,7 +116,8 @@ def _seeded():
 def reference_path():
     def find(name):
         if not (DATA / name).exists():
-            pytest.skip(f"reference data {name} is absent; set TORCHDENSITY_DATA to its folder")
+            stop = pytest.fail if "TORCHDENSITY_DATA" in os.environ else pytest.skip
+            stop(f"reference data {name} is absent; set TORCHDENSITY_DATA to its folder")
         return DATA / name
 
     return find

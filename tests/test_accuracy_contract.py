@@ -134,7 +134,7 @@ def test_large_heavy_tailed_job_with_default_pruning(backend, dtype, dim):
 @pytest.mark.parametrize("kernel", ["gaussian", "exponential", "biweight"])
 @pytest.mark.parametrize(("count", "dim"), [(150_000, 3), (2000, 300)])
 def test_few_queries_are_read_against_the_rows(dtype, monkeypatch, kernel, count, dim):
-    layout = pytest.importorskip("torchdensity.pairwise.backends.numba_layout")
+    layout = pytest.importorskip("torchdensity._engine.numba.layout")
     monkeypatch.delattr(layout, "build_tree")
     data, rows = clusters(count, dim, dtype) + 1e4, torch.tensor([5, count - 1])
     query = data[rows] + torch.tensor([[0.0], [3.0]])

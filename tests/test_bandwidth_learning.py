@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy import optimize
 
 import torchdensity as td
-from torchdensity.bandwidth import learning
+from torchdensity._selection import learning
 
 
 def learn(data, weights=None, **options):

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from test_gradients import check_gradients
 
 import torchdensity as td
+from torchdensity._engine.lattice import design
 from torchdensity.functional import kde_log_prob
-from torchdensity.pairwise.grid import design
 
 pytestmark = pytest.mark.skipif(INTERPRETED, reason="the lattice has no Triton kernel")
 
@@ -58,7 +58,7 @@ def test_every_stencil_holds_against_a_single_point(
 ):
     """The worst case: nothing averages out, and the whole sum comes from one distance."""
     monkeypatch.setattr(
-        "torchdensity.pairwise.grid.routing.stencils",
+        "torchdensity._engine.lattice.routing.stencils",
         lambda *a: design.stencils(*a)[max(choice, 3 * (dim == 3)) :][:1],
     )
     data = torch.rand(1, dim, dtype=dtype).expand(2, dim)
@@ -104,7 +104,7 @@ def test_bounds_on_the_lattice(backend, eager_grid):
 
 
 def test_a_model_reuses_its_lattice_until_it_changes(backend, eager_grid, monkeypatch):
-    from torchdensity.pairwise.grid import lattice
+    from torchdensity._engine.lattice import lattice
 
     builds, smooth = [], lattice._smooth
     monkeypatch.setattr(lattice, "_smooth", lambda *a: builds.append(1) or smooth(*a))
@@ -138,7 +138,7 @@ def test_loo_and_mean_shift_gain_without_changing(monkeypatch):
             td.MeanShift(1.0).fit(data).labels_,
         )
     assert served(passes, "grid") > served(passes, "pairs")
-    monkeypatch.setattr("torchdensity.pairwise.dispatch.could_pay", lambda *_: False)
+    monkeypatch.setattr("torchdensity._engine.dispatch.could_pay", lambda *_: False)
     torch.testing.assert_close(
         td.KernelDensity("loo").fit(data).bandwidth_, width, rtol=0.01, atol=0
     )

@@ -197,15 +197,12 @@ def test_scores_under_vmap(backend):
     torch.testing.assert_close(torch.vmap(model)(X), model(X))
 
 
-def test_large_inputs_take_the_compiled_loop_and_small_ones_do_not(monkeypatch):
+def test_large_inputs_take_the_compiled_loop():
     pytest.importorskip("numba")
-    dispatch = td.pairwise.dispatch
-    monkeypatch.setattr(dispatch, "_work_so_far", type(dispatch._work_so_far)())
-    X = torch.randn(1_200_001, 2)
+    X = torch.randn(4_000_001, 2)
     with td.record_passes() as passes:
-        HistogramDensity(20).fit(X[:1000])
         model = HistogramDensity(20).fit(X)
-    assert [each.backend for each in passes] == ["torch", "torch", "numba", "numba"]
+    assert [each.backend for each in passes] == ["numba", "numba"]
     np.testing.assert_array_equal(model.counts_, np.histogramdd(X.double().numpy(), 20)[0])
 
 

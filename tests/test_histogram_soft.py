@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from torchdensity.functional import histogram
-from torchdensity.functional.histogram import soft_histogram
+from torchdensity.functional._histogram import soft_histogram
 
 both_kinds = pytest.mark.parametrize("bandwidth", [None, 0.3])
 EDGES = [np.array([-2, -1, 0.5, 1, 3]), np.linspace(-1, 1, 4)]

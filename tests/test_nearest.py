@@ -72,7 +72,7 @@ def test_few_queries(backend, dtype, metric, count, dim):
 
 
 def test_a_large_set_is_searched_in_slices(backend, monkeypatch):
-    monkeypatch.setattr("torchdensity.pairwise.neighbors._SLICE_BYTES", 400)
+    monkeypatch.setattr("torchdensity._engine.nearest._SLICE_BYTES", 400)
     data = torch.randn(200, 16)
     check_search(data[:30], data, 12, "cosine", torch.arange(30))
 
@@ -95,7 +95,7 @@ def test_distances_are_differentiable(metric, monkeypatch):
     mapped = torch.func.vmap(torch.func.grad(lambda q: search(q[None], inputs[1]).sum()))(inputs[0])
     compiled = torch.compile(search, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(mapped, torch.autograd.grad(compiled(*inputs).sum(), inputs[0])[0])
-    monkeypatch.setattr("torchdensity.functional.neighbors._CHUNK_ELEMENTS", 1)
+    monkeypatch.setattr("torchdensity.functional._neighbors._CHUNK_ELEMENTS", 1)
     assert torch.autograd.gradcheck(search, inputs)
 
 

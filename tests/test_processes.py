@@ -60,39 +60,6 @@ def test_ctrl_c_stops_a_job_of_minutes_and_the_model_lives_on():
     """) == ["True", "True"]
 
 
-def test_small_jobs_load_no_compiler():
-    assert run("""
-        import torchdensity as td
-        td.KernelDensity().fit(torch.randn(1000, 3))(torch.randn(1000, 3))
-        print([name for name in ("numba", "triton", "torch._dynamo", "sympy") if name in sys.modules])
-    """) == ["[]"]
-
-
-def test_a_notebook_of_small_jobs_never_waits_for_a_cold_compiler(tmp_path, monkeypatch):
-    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
-    assert run("""
-        import torchdensity as td
-        X = torch.randn(1000, 3)
-        with td.record_passes() as passes:
-            kde = td.KernelDensity("loo").fit(X)
-            for _ in range(20):
-                kde(X), td.functional.knn(X, X, 5)
-        print(*{p.backend for p in passes})
-    """) == ["torch"]
-
-
-def test_small_jobs_use_code_that_is_on_disk():
-    with td.use_backend("numba"):
-        td.functional.kde_log_prob(torch.randn(9, 3), torch.randn(9, 3), 1.0)
-    assert run("""
-        import torchdensity as td
-        with td.record_passes() as passes:
-            for _ in range(10):
-                td.functional.kde_log_prob(*torch.randn(2, 1000, 3), 1.0)
-        print(passes[0].backend, passes[-1].backend)
-    """) == ["torch", "numba"]
-
-
 def test_everything_runs_without_numba():
     assert run("""
         sys.modules["numba"] = None

@@ -62,7 +62,7 @@ def test_large_jobs_use_tables_that_agree_with_the_sum(kernel, bounds, monkeypat
     x = torch.tensor([-math.inf, *np.linspace(-0.52, 1.5, 50), math.inf], requires_grad=True)
     results = []
     for pairs in (math.inf, 0):
-        monkeypatch.setattr("torchdensity.functional.quantiles._TABLE_FROM_PAIRS", pairs)
+        monkeypatch.setattr("torchdensity._model.quantiles._TABLE_FROM_PAIRS", pairs)
         value = kde.cdf(x)
         results.append((value, torch.autograd.grad(value.sum(), [x, kde.log_stretch])))
     torch.testing.assert_close(*results, atol=1e-8, rtol=0)

@@ -41,7 +41,7 @@ def test_gradcheck_and_gradgradcheck(backend, kind, kernel):
 
 
 def test_second_derivatives_across_chunks(monkeypatch):
-    monkeypatch.setattr("torchdensity.pairwise.reference._CHUNK_ELEMENTS", 1)
+    monkeypatch.setattr("torchdensity._engine.plain._CHUNK_ELEMENTS", 1)
     assert torch.autograd.gradgradcheck(ours, [x.requires_grad_() for x in inputs()])
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from brute_force import KERNELS
 
-from torchdensity.pairwise.problem import Moments
+from torchdensity._engine.columns import Moments
 
 triton_report = pytest.importorskip("triton_report", reason="Triton is not installed")
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the kernels run for real here")

@@ -9,7 +9,10 @@ if TYPE_CHECKING:
     from torchdensity import distributed as distributed
     from torchdensity import functional as functional
     from torchdensity import plot as plot
-    from torchdensity.bandwidth.rules import DegenerateDataWarning as DegenerateDataWarning
+    from torchdensity._engine.dispatch import record_passes as record_passes
+    from torchdensity._engine.dispatch import use_backend as use_backend
+    from torchdensity._runtime.progress import ConvergenceWarning as ConvergenceWarning
+    from torchdensity._selection.rules import DegenerateDataWarning as DegenerateDataWarning
     from torchdensity.estimators.base import NotFittedError as NotFittedError
     from torchdensity.estimators.histogram import HistogramDensity as HistogramDensity
     from torchdensity.estimators.histogram import OutsideRangeWarning as OutsideRangeWarning
@@ -23,9 +26,6 @@ if TYPE_CHECKING:
     )
     from torchdensity.estimators.neighbors_density import KNeighborsDensity as KNeighborsDensity
     from torchdensity.estimators.spherical import SphericalKernelDensity as SphericalKernelDensity
-    from torchdensity.pairwise.dispatch import record_passes as record_passes
-    from torchdensity.pairwise.dispatch import use_backend as use_backend
-    from torchdensity.progress import ConvergenceWarning as ConvergenceWarning
     from torchdensity.serialization import ModelFileError as ModelFileError
     from torchdensity.serialization import load as load
     from torchdensity.serialization import save as save
@@ -33,8 +33,8 @@ if TYPE_CHECKING:
 # Names load on first use, so that the command line can answer --help without importing torch.
 _SUBMODULES = ("distributed", "functional", "plot")
 _HOMES = {
-    "ConvergenceWarning": "progress",
-    "DegenerateDataWarning": "bandwidth.rules",
+    "ConvergenceWarning": "_runtime.progress",
+    "DegenerateDataWarning": "_selection.rules",
     "HistogramDensity": "estimators.histogram",
     "KNeighborsClassifier": "estimators.neighbors_classifier",
     "KNeighborsDensity": "estimators.neighbors_density",
@@ -46,9 +46,9 @@ _HOMES = {
     "OutsideRangeWarning": "estimators.histogram",
     "SphericalKernelDensity": "estimators.spherical",
     "load": "serialization",
-    "record_passes": "pairwise.dispatch",
+    "record_passes": "_engine.dispatch",
     "save": "serialization",
-    "use_backend": "pairwise.dispatch",
+    "use_backend": "_engine.dispatch",
 }
 __all__ = ["functional"]
 __all__ += list(_HOMES)

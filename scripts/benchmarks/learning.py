@@ -8,7 +8,7 @@ import torch
 import torchdensity as td
 from benchmarks import datasets, torch_peers
 from benchmarks.harness import Contender, Job
-from torchdensity.bandwidth.ascent import Ascent
+from torchdensity._selection.ascent import Ascent
 
 
 def _held_out_likelihood(x):

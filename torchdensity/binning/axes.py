@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchdensity.tensors import widest_float
+from torchdensity._runtime.tensors import widest_float
 
 MAX_LISTED_BINS = 2**24
 _ALIGNMENT = 1e-6  # of a bin's width
@@ -77,7 +77,7 @@ class EvenAxis:
 class ListedAxis:
     """Edges of any spacing. Bins are half-open, and the last is closed."""
 
-    edges: np.ndarray[Any, Any]
+    edges: np.ndarray
     grows = False
 
     def __post_init__(self) -> None:

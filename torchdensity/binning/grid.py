@@ -7,10 +7,11 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from torchdensity._engine.dispatch import choose_backend, report
+from torchdensity._runtime.tensors import all_finite, check_points
+from torchdensity._runtime.upstream import is_transformed
+from torchdensity.binning import torch_loops as torch_bins
 from torchdensity.binning.axes import Axis
-from torchdensity.pairwise.backends import torch_bins
-from torchdensity.pairwise.dispatch import backend_module, choose_backend, forced_backend, report
-from torchdensity.tensors import all_finite, check_points, is_transformed
 
 # The compiled loop numbers cells in float64.
 _WORD = 2**52
@@ -18,21 +19,18 @@ _WORD = 2**52
 _WORK_PER_VALUE = 25
 
 
-def _loops(points: Tensor, method: str, cells: int) -> ModuleType:
+def _loops(points: Tensor, cells: int) -> ModuleType:
     if is_transformed():
         return torch_bins
-    backend = "torch"
-    if points.is_cpu or forced_backend() == "numba":
-        variant = ("bins", method, points.shape[1])
-        if choose_backend(points, variant, points.numel() * _WORK_PER_VALUE) == "numba":
-            backend = "numba"
-    report(backend, "bins", len(points), cells)
-    return backend_module(backend, "bins")
+    work, variant = points.numel() * _WORK_PER_VALUE, (min(points.shape[1], 5),)
+    backend = choose_backend("binning.{}_loops", points, work, variant)
+    report(backend.name, "bins", len(points), cells)
+    return backend.loops
 
 
 def extent(points: Tensor) -> list[tuple[float, float]]:
     """Each column's least and greatest value; NaN and infinity are refused."""
-    extremes = _loops(points, "extent", 1).extent(points)
+    extremes = _loops(points, 1).extent(points)
     if not all_finite(extremes):
         check_points(points, "X")
     return list(zip(*extremes.tolist(), strict=True))
@@ -55,12 +53,12 @@ class Grid:
 
     def locate(self, points: Tensor) -> Tensor:
         """(N, D) points -> (N, W) cells. Outside the grid, or for NaN, some word is -1."""
-        loops = _loops(points, "locate", self.size)
+        loops = _loops(points, self.size)
         return torch.stack([loops.locate(points[:, w], self.axes[w]) for w in self.words], 1)
 
     def count(self, points: Tensor, weights: Tensor | None) -> Tensor:
         """(1 + size,) totals: first of the points outside, then of each cell."""
-        return _loops(points, "count", self.size).count(points, weights, self.axes)
+        return _loops(points, self.size).count(points, weights, self.axes)
 
     def bins(self, cells: Tensor) -> Iterator[Tensor]:
         """(K, W) cells -> their (K,) bins on each axis in turn."""

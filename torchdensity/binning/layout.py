@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchdensity._runtime.tensors import as_float_tensor
 from torchdensity.binning.axes import (
     MAX_LISTED_BINS,
     Axis,
@@ -18,7 +19,6 @@ from torchdensity.binning.axes import (
 )
 from torchdensity.binning.grid import extent
 from torchdensity.binning.rules import RULES, bin_count
-from torchdensity.tensors import as_float_tensor
 
 Bins = int | str | ListedAxis
 Limits = tuple[Any, Any] | None

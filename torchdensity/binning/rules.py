@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchdensity._runtime.tensors import widest_float
 from torchdensity.binning.axes import narrowest_width
-from torchdensity.tensors import widest_float
 
 
 def _span(values: Tensor) -> float:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchdensity._runtime.tensors import widest_float
 from torchdensity.binning.grid import CellIndex, Grid
-from torchdensity.tensors import widest_float
 
 _ALWAYS_DENSE = 2**20
 _DENSE_CELLS_PER_POINT = 4

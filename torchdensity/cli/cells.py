@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from torchdensity.cli.messages import quoted
 
-Array = np.ndarray[Any, Any]
+Array = np.ndarray
 
 MISSING_LABELS = ("", "na", "n/a", "#n/a", "<na>", "nan", "null")
 MISSING_NUMBERS = (*MISSING_LABELS, "none")

@@ -9,6 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from torchdensity._runtime.progress import progress_bar
+from torchdensity._runtime.tensors import check_size
 from torchdensity.cli import cells
 from torchdensity.cli.cells import Array
 from torchdensity.cli.columns import find_columns, numeric_columns, read_points
@@ -17,9 +19,7 @@ from torchdensity.cli.models import build, is_classifier, take_arguments
 from torchdensity.cli.results import report, result_schema
 from torchdensity.cli.sinks import result_table
 from torchdensity.cli.sources import Source, open_table
-from torchdensity.progress import progress_bar
 from torchdensity.serialization import check_destination, save
-from torchdensity.tensors import check_size
 
 
 class _Roles(NamedTuple):

@@ -105,7 +105,7 @@ class Scorer:
             winners[tied] = torch.tensor([position[label] for label in labels])
         return winners
 
-    def columns(self, results: np.ndarray[Any, Any], complete: np.ndarray[Any, Any]) -> list[Any]:
+    def columns(self, results: np.ndarray, complete: np.ndarray) -> list[Any]:
         """The results of the complete rows, spread among nulls for the others."""
         missing = None if complete.all() else ~complete
         if missing is not None:

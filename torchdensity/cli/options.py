@@ -35,7 +35,7 @@ ARGUMENT_HELP = {
     "kernel": "gaussian, epanechnikov, ...",
     "bandwidth_type": "scalar, diagonal or full.",
     "adaptive": "true gives each point its own scale.",
-    "bounds": "Support per column, as [[0,null],[0,1]].",
+    "bounds": "Space per column, as [[0,null],[0,1]].",
     "period": "Period per column, as none,360.",
     "degrees": "Spherical: true reads the columns as latitude, longitude.",
     "rtol": "Allowed error in log density.",

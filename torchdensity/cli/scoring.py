@@ -10,13 +10,13 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from torchdensity._runtime.progress import progress_bar
 from torchdensity.cli import ranks
 from torchdensity.cli.columns import find_columns, model_columns, read_points
 from torchdensity.cli.models import Scorer, choose_device
 from torchdensity.cli.results import report, result_schema
 from torchdensity.cli.sinks import result_table
 from torchdensity.cli.sources import open_table
-from torchdensity.progress import progress_bar
 from torchdensity.serialization import load
 
 

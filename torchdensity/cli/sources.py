@@ -12,10 +12,10 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
+from torchdensity._runtime.tensors import MAX_FEATURES
 from torchdensity.cli.cells import Notation
 from torchdensity.cli.messages import counted, quoted
 from torchdensity.cli.text_layout import MAX_LINE_BYTES, TextOptions, find_layout, wrong_encoding
-from torchdensity.tensors import MAX_FEATURES
 
 _BATCH_CELLS = 2**21
 _BATCH_BYTES = 2**26

@@ -8,13 +8,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torchdensity.bandwidth.rules import measure_spread, merge_spreads, warn_if_degenerate
-from torchdensity.bandwidth.selection import Request, select_bandwidth
+from torchdensity._kernels.lookup import find_kernel
+from torchdensity._selection.rules import measure_spread, merge_spreads, warn_if_degenerate
+from torchdensity._selection.selection import Request, select_bandwidth
 from torchdensity.distributed.peers import Peers
 from torchdensity.distributed.shards import Sharded, common_queries
 from torchdensity.estimators.base import fitting, like_input
 from torchdensity.estimators.density import DensityEstimator, sample_weights
-from torchdensity.kernel_lookup import find_kernel
 
 
 class ShardedKernelDensity(Sharded):

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchdensity._engine.nearest import check_directions, nearest
+from torchdensity._runtime.arguments import check_choice
 from torchdensity.distributed.peers import Peers
 from torchdensity.distributed.shards import Sharded, common_queries
 from torchdensity.estimators.base import fitting
 from torchdensity.estimators.neighbors import NeighborsEstimator
 from torchdensity.estimators.neighbors_classifier import KNeighborsClassifier
-from torchdensity.functional.arguments import check_choice
-from torchdensity.functional.neighbors import METRICS, check_neighbor_count
-from torchdensity.pairwise.neighbors import check_directions, nearest
+from torchdensity.functional._neighbors import METRICS, check_neighbor_count
 
 _MERGED_CANDIDATES = 2**22
 
@@ -131,8 +131,8 @@ class ShardedNeighbors(Sharded):
         return self._whole.classes_
 
 
-def _all_labels(peers: Peers, y: Any, count: int) -> np.ndarray[Any, Any]:
-    def own() -> np.ndarray[Any, Any] | None:
+def _all_labels(peers: Peers, y: Any, count: int) -> np.ndarray:
+    def own() -> np.ndarray | None:
         labels = y.numpy(force=True) if isinstance(y, Tensor) else np.asarray(y)
         if count and labels.shape != (count,):
             raise ValueError(f"y must hold one label for each of this rank's {count} rows")

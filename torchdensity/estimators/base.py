@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchdensity.tensors import as_float_tensor, check_points, check_size, is_transformed
+from torchdensity._runtime.tensors import as_float_tensor, check_points, check_size
+from torchdensity._runtime.upstream import is_transformed, revision
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 _DESCRIPTION = "description"
@@ -124,7 +125,7 @@ class Estimator(nn.Module):
         return ", ".join(f"{k}={text}" for k, text in shown.items() if text != repr(defaults[k]))
 
     @property
-    def feature_names_in_(self) -> np.ndarray[Any, Any]:
+    def feature_names_in_(self) -> np.ndarray:
         """The column names of the table given to ``fit``, if it had any."""
         if self._feature_names is None:
             raise AttributeError("feature_names_in_")
@@ -202,7 +203,7 @@ class Estimator(nn.Module):
         tensors = [t for name in self._tensors if (t := self.__dict__[name]) is not None]
         if self._is_training() or any(t.requires_grad or t.is_inference() for t in tensors):
             return build(False)
-        cache, stamp = self._cache, [(id(t), t._version) for t in tensors]
+        cache, stamp = self._cache, [(id(t), revision(t)) for t in tensors]
         entry = cache.get(key)
         if entry is None or entry[0] != stamp:
             entry = cache[key] = (stamp, fitting(build)(True), tensors)

@@ -6,16 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchdensity._runtime.tensors import as_float_tensor, check_points, check_weights, widest_float
+from torchdensity._runtime.upstream import is_transformed
 from torchdensity.estimators.base import Estimator, like_input
-from torchdensity.tensors import (
-    as_float_tensor,
-    check_points,
-    check_weights,
-    is_transformed,
-    widest_float,
-)
 
-Array = np.ndarray[Any, Any]
+Array = np.ndarray
 
 
 def _label_array(y: Any, count: int) -> Array:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchdensity._runtime.arguments import check_count, per_point, row_indices
+from torchdensity._runtime.tensors import cast, check_weights, in_ascending_order, widest_float
 from torchdensity.estimators.base import Estimator, like_input
 from torchdensity.estimators.row_index import RowIndex
-from torchdensity.functional.arguments import check_count, per_point, row_indices
-from torchdensity.tensors import cast, check_weights, in_ascending_order, widest_float
 
 
 def sample_weights(values: Any, points: Tensor, allow_all_zero: bool = False) -> Tensor | None:

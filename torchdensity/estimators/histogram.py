@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchdensity._runtime.tensors import check_points, check_weights, widest_float
 from torchdensity.binning.axes import Axis, all_edges, describe, from_description, union
 from torchdensity.binning.grid import Grid
 from torchdensity.binning.layout import fitted_axes, grown_axes
@@ -16,11 +17,6 @@ from torchdensity.binning.tally import Heights, Tally, tally_points
 from torchdensity.estimators.base import fitting
 from torchdensity.estimators.density import DensityEstimator, one_per_row, sample_shape
 from torchdensity.estimators.growth import Appender
-from torchdensity.tensors import (
-    check_points,
-    check_weights,
-    widest_float,
-)
 
 _MAX_CELLS_SHOWN_DENSE = 2**24
 

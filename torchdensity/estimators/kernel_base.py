@@ -5,9 +5,21 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from torchdensity.bandwidth.parametrisation import bandwidth_of, factor_of, stretched
-from torchdensity.bandwidth.rules import warn_if_degenerate
-from torchdensity.bandwidth.selection import (
+from torchdensity._kernels.lookup import KernelLike, find_kernel, kernel_name
+from torchdensity._model.bandwidth import BANDWIDTH_TYPES, Bandwidth
+from torchdensity._model.making import make_mixture
+from torchdensity._model.mixture import Mixture
+from torchdensity._model.space import Space
+from torchdensity._runtime.arguments import check_rtol
+from torchdensity._runtime.tensors import (
+    as_float_tensor,
+    cast,
+    check_scales,
+    in_ascending_order,
+    widest_float,
+)
+from torchdensity._selection.rules import warn_if_degenerate
+from torchdensity._selection.selection import (
     Request,
     check_usable,
     select_adaptive,
@@ -23,16 +35,6 @@ from torchdensity.estimators.density import (
 )
 from torchdensity.estimators.distribution import KernelDistribution
 from torchdensity.estimators.growth import Appender
-from torchdensity.functional.arguments import check_rtol
-from torchdensity.functional.density import Mixture
-from torchdensity.kernel_lookup import KernelLike, find_kernel, kernel_name
-from torchdensity.tensors import (
-    as_float_tensor,
-    cast,
-    check_scales,
-    in_ascending_order,
-    widest_float,
-)
 
 
 class KernelEstimator(CalibratedDensity):
@@ -80,7 +82,7 @@ class KernelEstimator(CalibratedDensity):
         """Check the settings and the ``new`` rows; returns what to ask for, and state to keep."""
         raise NotImplementedError
 
-    def _mixture_type(self) -> Any:
+    def _space(self) -> Space:
         raise NotImplementedError
 
     @fitting
@@ -170,7 +172,7 @@ class KernelEstimator(CalibratedDensity):
             self._parameters["log_stretch"] = self._buffers["reference_factor"] = None
             return
         if reference is None or stretch is None:
-            reference = self._fixed_factor().clone()
+            reference = Bandwidth.of(self._bandwidth).factor[0].clone()
             stretch = self.data_.new_zeros(self._bandwidth.shape)
         if self.log_stretch is None:
             self.log_stretch = nn.Parameter(stretch)
@@ -191,20 +193,14 @@ class KernelEstimator(CalibratedDensity):
         super()._restore(device, parameters | {"trainable": self.trainable}, state)
         self._start_training_from(*trained)
 
-    def _fixed_factor(self) -> Tensor:
-        return factor_of(cast(self._bandwidth, widest_float(self._bandwidth.device)))
-
-    def _factor(self) -> Tensor:
+    def _width(self) -> Bandwidth:
         if self.reference_factor is None or self.log_stretch is None:
-            return self._fixed_factor()
-        return stretched(
-            self.reference_factor.to(widest_float(self.data_.device)), self.log_stretch
-        )
+            return Bandwidth.of(self._bandwidth)
+        factor = cast(self.reference_factor, widest_float(self.data_.device))[None]
+        return Bandwidth(BANDWIDTH_TYPES[self._bandwidth.ndim], factor).stretched(self.log_stretch)
 
     def _wide_bandwidth(self) -> Tensor:
-        if self.reference_factor is None:
-            return self._bandwidth
-        return bandwidth_of(self._factor(), self._bandwidth.shape)
+        return self._bandwidth if self.reference_factor is None else self._width().value
 
     @property
     def bandwidth_(self) -> Tensor:
@@ -228,12 +224,12 @@ class KernelEstimator(CalibratedDensity):
 
         def build(reused: bool) -> Mixture:
             check_rtol(self.rtol)
-            return self._mixture_type()(
+            return make_mixture(
                 cast(self.data_, dtype)[None],
-                self._factor()[None],
+                self._width()._replace(scales=column(self.scales_)),
                 kernel_name(self._kernel),
                 column(self.weights_),
-                column(self.scales_),
+                self._space(),
                 None if self.rtol is None else float(self.rtol),
                 checked=True,
                 reused=reused,
@@ -248,7 +244,7 @@ class KernelEstimator(CalibratedDensity):
         query = self._as_points(query)
         mixture = self._mixture(query.dtype)
         rows = excluded_rows(exclude, shape, self.data_)
-        query = cast(query, mixture.data.dtype)[None]
+        query = cast(query, mixture.centres.dtype)[None]
         return mixture.log_prob(query, None if rows is None else rows[None]).reshape(shape)
 
     def loo_log_prob(self) -> Tensor:
@@ -257,7 +253,7 @@ class KernelEstimator(CalibratedDensity):
         if self.weights_ is not None and int((self.weights_ > 0).sum()) < 2:
             raise ValueError("leaving one row out needs at least two rows of positive weight")
         rows = torch.arange(len(self.data_), device=self.data_.device)
-        return mixture.log_prob(mixture.data, rows[None])[0]
+        return mixture.log_prob(mixture.centres, rows[None])[0]
 
     def rsample(self, n: Any = 1, generator: torch.Generator | None = None) -> Tensor:
         """Like :meth:`sample`, keeping the gradient to a trainable bandwidth."""

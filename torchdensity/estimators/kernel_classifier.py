@@ -7,15 +7,15 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from torchdensity.bandwidth.parametrisation import factor_of
-from torchdensity.bandwidth.rules import DegenerateDataWarning
-from torchdensity.bandwidth.selection import Request, select_bandwidth
+from torchdensity._kernels.lookup import KernelLike, find_kernel, kernel_name
+from torchdensity._model.bandwidth import Bandwidth
+from torchdensity._model.mixture import Mixture
+from torchdensity._runtime.tensors import widest_float
+from torchdensity._selection.rules import DegenerateDataWarning
+from torchdensity._selection.selection import Request, select_bandwidth
 from torchdensity.estimators.base import fitting
 from torchdensity.estimators.classifier import Classifier
 from torchdensity.estimators.density import sample_weights
-from torchdensity.functional.density import Mixture
-from torchdensity.kernel_lookup import KernelLike, find_kernel, kernel_name
-from torchdensity.tensors import widest_float
 
 
 class KernelDensityClassifier(Classifier):
@@ -97,7 +97,7 @@ class KernelDensityClassifier(Classifier):
             return [
                 Mixture(
                     self.data_[None, rows].to(dtype),
-                    factor_of(bandwidth)[None],
+                    Bandwidth.of(bandwidth),
                     name,
                     None if weights is None else weights[None, rows].to(bandwidths.dtype),
                     checked=True,

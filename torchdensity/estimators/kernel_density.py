@@ -1,21 +1,19 @@
 """Kernel density estimation in Euclidean space, and the questions it can answer."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchdensity.bandwidth.parametrisation import bandwidth_of
-from torchdensity.bandwidth.selection import Request
+from torchdensity._kernels.lookup import KernelLike, find_kernel, kernel_name
+from torchdensity._model import probability, quantiles
+from torchdensity._model.folded import check_supported
+from torchdensity._model.mixture import Mixture
+from torchdensity._model.space import Space, read_space
+from torchdensity._runtime.arguments import row_indices
+from torchdensity._runtime.tensors import as_float_tensor, widest_float
+from torchdensity._selection.selection import Request
 from torchdensity.estimators.kernel_base import KernelEstimator
-from torchdensity.functional import probability, quantiles
-from torchdensity.functional.arguments import row_indices
-from torchdensity.functional.density import Mixture
-from torchdensity.functional.folded import check_supported, mixture_type
-from torchdensity.functional.support import Axis, Support, read_support
-from torchdensity.kernel_lookup import KernelLike, find_kernel, kernel_name
-from torchdensity.tensors import as_float_tensor, widest_float
 
 
 class KernelDensity(KernelEstimator):
@@ -76,20 +74,18 @@ class KernelDensity(KernelEstimator):
         )
 
     def _request(self, data: Tensor, new: Tensor, **common: Any) -> tuple[Request, dict[str, Any]]:
-        kernel, support = (
+        kernel, space = (
             find_kernel(self.kernel),
-            read_support(self.bounds, self.period, data.shape[1]),
+            read_space(self.bounds, self.period, data.shape[1]),
         )
         kernel.log_mass(data.shape[1])  # Refuses a profile that cannot be normalised.
-        request = Request(
-            self.bandwidth, self.bandwidth_type, kernel, data, support=support, **common
-        )
-        if support is not None:
-            check_supported(support, kernel, request.wants_matrix, new)
-        return request, {"_kernel": self.kernel, **support_facts(support)}
+        request = Request(self.bandwidth, self.bandwidth_type, kernel, data, space=space, **common)
+        if space.axes:
+            check_supported(space, kernel, request.wants_matrix, new)
+        return request, {"_kernel": self.kernel, **space.facts}
 
-    def _mixture_type(self) -> Any:
-        return mixture_type(read_support(self.bounds_, self.period_, self.n_features_in_))
+    def _space(self) -> Space:
+        return read_space(self.bounds_, self.period_, self.n_features_in_)
 
     def _wide_mixture(self, question: str, gaussian: bool = False) -> Mixture:
         self._require_fitted()
@@ -111,7 +107,9 @@ class KernelDensity(KernelEstimator):
     def cdf(self, X: Any) -> Tensor:
         """P(x <= X) in one dimension, shaped like ``log_prob`` and differentiable."""
         mixture, (query, shape) = self._univariate("cdf"), self._query_points(X)
-        value = quantiles.distribution_function(mixture, len(query))(query[:, 0].to(mixture.data))
+        value = quantiles.distribution_function(mixture, len(query))(
+            query[:, 0].to(mixture.centres)
+        )
         return self._like_data(value, query).reshape(shape)
 
     def icdf(self, p: Any) -> Tensor:
@@ -120,7 +118,7 @@ class KernelDensity(KernelEstimator):
         shares = as_float_tensor(p, "p", self.data_.device)
         if ((shares < 0) | (shares > 1)).any():
             raise ValueError("p must lie between 0 and 1")
-        value = quantiles.quantiles(mixture, shares.reshape(-1).to(mixture.data))
+        value = quantiles.quantiles(mixture, shares.reshape(-1).to(mixture.centres))
         return self._like_data(value, shares).reshape(shares.shape)
 
     def box_probability(self, low: Any, high: Any) -> Tensor:
@@ -138,7 +136,7 @@ class KernelDensity(KernelEstimator):
                 "low exceeds high; for a box across a period's seam, add the period to high"
             )
         value = probability.box_probability(
-            mixture, *(c.reshape(-1, c.shape[-1]).to(mixture.data) for c in (low, high))
+            mixture, *(c.reshape(-1, c.shape[-1]).to(mixture.centres) for c in (low, high))
         )
         return self._like_data(value, low).reshape(low.shape[:-1])
 
@@ -192,14 +190,18 @@ class KernelDensity(KernelEstimator):
         """A new model of the other axes, given that ``dims`` take ``values``."""
         mixture, given = self._wide_mixture("conditional", gaussian=True), self._axis_numbers(dims)
         rest = [d for d in range(self.n_features_in_) if d not in given]
-        data, factor, axes = mixture.data[0], mixture.factor[0], probability.axes_of(mixture)
+        data, factor, axes = mixture.centres[0], mixture.bandwidth.factor[0], mixture.axes
         at = as_float_tensor(values, "values", data.device).to(data).reshape(-1)
-        known = Support(tuple(axes[d] for d in given))
+        known = Space(tuple(axes[d] for d in given))
         if not rest or len(at) != len(given) or not at.isfinite().all() or known.outside(at):
             raise ValueError(
                 "conditional needs a finite value within the bounds for each of dims, and an axis left over"
             )
-        scales = torch.ones_like(data[:, :1]) if mixture.scales is None else mixture.scales.T
+        scales = (
+            torch.ones_like(data[:, :1])
+            if mixture.bandwidth.scales is None
+            else mixture.bandwidth.scales.T
+        )
         if factor.ndim == 2:
             if self.period_ is not None:
                 raise ValueError("conditional with a period needs a scalar or diagonal bandwidth")
@@ -211,7 +213,7 @@ class KernelDensity(KernelEstimator):
             log_weights = -0.5 * (u / scales).square().sum(1)
             centres, width = (
                 data[:, rest] + u @ factor[n:, :n].T,
-                bandwidth_of(factor[n:, n:], factor.shape),
+                factor[n:, n:] @ factor[n:, n:].T,
             )
         else:
             widths, at = factor.expand(len(axes)), known.fold(at, data[:, given].amin(0))
@@ -226,14 +228,3 @@ class KernelDensity(KernelEstimator):
         return self._on_axes(
             rest, centres.to(self.data_.dtype), width, log_weights.softmax(0), False
         )
-
-
-def support_facts(support: Support | None) -> dict[str, Any]:
-    """Bounds and periods in the form that JSON holds and ``read_support`` takes."""
-    axes: tuple[Axis, ...] = () if support is None else support.axes
-    bounds = [tuple(end if math.isfinite(end) else None for end in axis[:2]) for axis in axes]
-    periods = [axis.period for axis in axes]
-    return {
-        "bounds_": bounds if support and support.bounded else None,
-        "period_": periods if any(periods) else None,
-    }

@@ -8,37 +8,38 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from torchdensity.bandwidth.parametrisation import factor_of
-from torchdensity.bandwidth.rules import warn_if_degenerate
-from torchdensity.bandwidth.selection import Request, kernel_ratio, select_bandwidth
+from torchdensity._kernels.formulas import GAUSSIAN
+from torchdensity._kernels.lookup import KernelLike, find_kernel
+from torchdensity._model.bandwidth import Bandwidth
+from torchdensity._model.folded import check_supported
+from torchdensity._model.making import make_mixture
+from torchdensity._model.mixture import Mixture
+from torchdensity._model.space import read_space
+from torchdensity._runtime.arguments import check_choice, check_count
+from torchdensity._runtime.progress import ConvergenceWarning
+from torchdensity._runtime.tensors import as_float_tensor, check_points
+from torchdensity._selection.rules import warn_if_degenerate
+from torchdensity._selection.selection import Request, kernel_ratio, select_bandwidth
 from torchdensity.estimators.base import Estimator, fitting, like_input
 from torchdensity.estimators.density import sample_weights
-from torchdensity.estimators.kernel_density import KernelDensity, support_facts
-from torchdensity.functional.arguments import check_choice, check_count
-from torchdensity.functional.density import Mixture
-from torchdensity.functional.folded import check_supported, mixture_type
-from torchdensity.functional.mean_shift import climbable_kernel
-from torchdensity.functional.support import read_support
-from torchdensity.kernel_lookup import KernelLike, find_kernel
-from torchdensity.kernels import GAUSSIAN
+from torchdensity.estimators.kernel_density import KernelDensity
 from torchdensity.modes.cells import bin_seeds
 from torchdensity.modes.climbing import climb
 from torchdensity.modes.search import Landscape, Modes, Reached
+from torchdensity.modes.steps import climbable_kernel
 from torchdensity.modes.sweep import clustering_factor, follow_modes
-from torchdensity.progress import ConvergenceWarning
-from torchdensity.tensors import as_float_tensor, check_points, widest_float
 
 _AUTO_ROWS = 10_000
 
 
 def _landscape(request: Request, bandwidth: Tensor, limit: int) -> Landscape:
-    factor = factor_of(bandwidth.to(widest_float(bandwidth.device)))[None]
+    width = Bandwidth.of(bandwidth)
 
     def build(dtype: torch.dtype, rtol: float | None) -> Mixture:
-        weights = None if request.weights is None else request.weights[None].to(factor.dtype)
+        weights = None if request.weights is None else request.weights[None].to(width.factor.dtype)
         data = request.data[None].to(dtype)
-        return mixture_type(request.support)(
-            data, factor, request.kernel.name, weights, None, rtol, True, True
+        return make_mixture(
+            data, width, request.kernel.name, weights, request.space, rtol, True, True
         )
 
     return Landscape(build, request.data.dtype, limit, request.progress)
@@ -199,7 +200,7 @@ class MeanShift(Estimator):
                 kde.bounds_ if bounds is None else bounds,
                 kde.period_ if period is None else period,
             )
-        support = read_support(bounds, period, data.shape[1])
+        space = read_space(bounds, period, data.shape[1])
         request = Request(
             bandwidth,
             self.bandwidth_type,
@@ -207,14 +208,14 @@ class MeanShift(Estimator):
             data,
             weights,
             progress=self.progress,
-            support=support,
+            space=space,
         )
-        if support is not None:
+        if space.axes:
             if request.wants_matrix:
                 raise ValueError(
                     "mean shift with bounds or a period needs a scalar or diagonal bandwidth"
                 )
-            check_supported(support, kernel, False, data)
+            check_supported(space, kernel, False, data)
         return request
 
     def _saved_parameters(self) -> dict[str, Any]:
@@ -286,7 +287,7 @@ class MeanShift(Estimator):
             _tensor_input=isinstance(X, Tensor),
             n_iter_=reached.stops.iterations,
             n_unconverged_=self._count_unsettled(climbs),
-            **support_facts(request.support),
+            **request.space.facts,
             **facts,
         )
         return self
@@ -320,13 +321,11 @@ class MeanShift(Estimator):
         dtype = torch.promote_types(query.dtype, self.data_.dtype)
 
         def build(_: bool) -> Landscape:
-            kernel, support = (
+            kernel, space = (
                 find_kernel(climbable_kernel(self._kernel)),
-                read_support(self.bounds_, self.period_, query.shape[1]),
+                read_space(self.bounds_, self.period_, query.shape[1]),
             )
-            request = Request(
-                None, None, kernel, self.data_.to(dtype), self.weights_, support=support
-            )
+            request = Request(None, None, kernel, self.data_.to(dtype), self.weights_, space=space)
             return _landscape(request, self._bandwidth, self.max_iter)
 
         landscape = self._cached((dtype, self.max_iter), build)
@@ -368,7 +367,7 @@ class MeanShift(Estimator):
         requests = [self._request(data, sample_weight, bandwidth) for bandwidth in bandwidths]
         widths = [_resolved(request) for request in requests]
         order = sorted(
-            range(len(widths)), key=lambda i: float(factor_of(widths[i]).square().mean())
+            range(len(widths)), key=lambda i: float(Bandwidth.of(widths[i]).factor.square().mean())
         )
         if not order:
             return []

@@ -5,17 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchdensity._engine.nearest import check_directions, nearest
+from torchdensity._runtime.arguments import check_choice
+from torchdensity._runtime.tensors import cast
 from torchdensity.estimators.base import Estimator, like_input
 from torchdensity.estimators.density import excluded_rows
-from torchdensity.functional.arguments import check_choice
-from torchdensity.functional.neighbors import (
+from torchdensity.functional._neighbors import (
     METRICS,
     check_neighbor_count,
     distances_to,
     may_differentiate,
 )
-from torchdensity.pairwise.neighbors import check_directions, nearest
-from torchdensity.tensors import cast
 
 
 class NeighborsEstimator(Estimator):

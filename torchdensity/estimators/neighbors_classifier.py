@@ -5,13 +5,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from torchdensity._model.mixture import log_of_sum
+from torchdensity._runtime.arguments import check_choice
 from torchdensity.estimators.base import fitting
 from torchdensity.estimators.classifier import Classifier
 from torchdensity.estimators.density import excluded_rows, sample_weights
 from torchdensity.estimators.neighbors import NeighborsEstimator
-from torchdensity.functional.arguments import check_choice
-from torchdensity.functional.density import log_of_sum
-from torchdensity.functional.neighbors import check_neighbor_count, log_volume_within
+from torchdensity.functional._neighbors import check_neighbor_count, log_volume_within
 
 
 def _ties_as_best(totals: Tensor, best: Tensor) -> Tensor:

@@ -6,11 +6,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from torchdensity._runtime.tensors import widest_float
 from torchdensity.estimators.base import fitting
 from torchdensity.estimators.density import CalibratedDensity
 from torchdensity.estimators.neighbors import NeighborsEstimator
-from torchdensity.functional.neighbors import log_volume_within
-from torchdensity.tensors import widest_float
+from torchdensity.functional._neighbors import log_volume_within
 
 
 class KNeighborsDensity(NeighborsEstimator, CalibratedDensity):

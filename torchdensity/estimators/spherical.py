@@ -5,12 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchdensity.bandwidth.selection import Request
+from torchdensity._engine.nearest import check_directions, unit_vectors
+from torchdensity._kernels.formulas import GAUSSIAN
+from torchdensity._model.space import SPHERE, Space
+from torchdensity._model.sphere import from_degrees, to_degrees
+from torchdensity._runtime.tensors import widest_float
+from torchdensity._runtime.upstream import is_transformed
+from torchdensity._selection.selection import Request
 from torchdensity.estimators.kernel_base import KernelEstimator
-from torchdensity.functional.sphere import SphereMixture, from_degrees, to_degrees
-from torchdensity.kernels import GAUSSIAN
-from torchdensity.pairwise.neighbors import check_directions, unit_vectors
-from torchdensity.tensors import is_transformed, widest_float
 
 _GEOGRAPHIC_NAMES = dict.fromkeys(("lat", "latitude"), "latitude") | dict.fromkeys(
     ("lon", "long", "lng", "longitude"), "longitude"
@@ -78,12 +80,12 @@ class SphericalKernelDensity(KernelEstimator):
             )
         if common["scales"] is not None:
             raise ValueError("sample_scale is not supported on the sphere")
-        return Request(self.bandwidth, "scalar", GAUSSIAN, data, on_sphere=True, **common), {
+        return Request(self.bandwidth, "scalar", GAUSSIAN, data, space=SPHERE, **common), {
             "_kernel": "gaussian"
         }
 
-    def _mixture_type(self) -> Any:
-        return SphereMixture
+    def _space(self) -> Space:
+        return SPHERE
 
     def _as_points(self, query: Tensor) -> Tensor:
         return _directions(query, self._degrees)

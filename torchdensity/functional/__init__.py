@@ -1,10 +1,10 @@
 """Stateless, differentiable forms. Points are (..., N, D), and leading batch axes broadcast."""
 
-from torchdensity.functional.density import kde_log_prob
-from torchdensity.functional.histogram import soft_histogram
-from torchdensity.functional.information import entropy, kl_divergence, mutual_information
-from torchdensity.functional.mean_shift import mean_shift
-from torchdensity.functional.neighbors import knn
+from torchdensity.functional._density import kde_log_prob
+from torchdensity.functional._histogram import soft_histogram
+from torchdensity.functional._information import entropy, kl_divergence, mutual_information
+from torchdensity.functional._mean_shift import mean_shift
+from torchdensity.functional._neighbors import knn
 
 __all__ = [
     "entropy",

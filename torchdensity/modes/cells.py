@@ -6,8 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchdensity.functional.density import Mixture
-from torchdensity.functional.mean_shift import in_data_units
+from torchdensity._model.mixture import Mixture
 from torchdensity.modes.merging import closest
 
 
@@ -49,7 +48,7 @@ def whitened(mixture: Mixture, points: Tensor) -> Tensor:
 
 def bin_seeds(mixture: Mixture, least: int) -> Tensor:
     """The nodes of a lattice one bandwidth apart that at least ``least`` rows are nearest to."""
-    data = mixture.data[0]
+    data = mixture.centres[0]
     data = data if mixture.weights is None else data[mixture.weights[0] > 0]
     scaled = whitened(mixture, data)
     members, _, counts = group_by_cell(scaled.round())
@@ -57,7 +56,7 @@ def bin_seeds(mixture: Mixture, least: int) -> Tensor:
         return data
     members = members[counts >= least]
     nodes = scaled[members].round()
-    seeds = in_data_units(nodes[None], mixture.factor)[0].to(data.dtype)
+    seeds = mixture.bandwidth.unwhiten(nodes[None])[0].to(data.dtype)
     if data.shape[1] > 3:
         # From four dimensions up, a node can lie outside the window of every row in its bin.
         seeds = torch.where(closest(nodes, scaled)[0][:, None] >= 1, data[members], seeds)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchdensity.functional.density import Mixture
-from torchdensity.functional.mean_shift import in_data_units, shift_at
+from torchdensity._model.mixture import Mixture
+from torchdensity.modes.steps import shift_at
 
 STEP_TOLERANCE = 1e-3  # in bandwidths, as in scikit-learn
 _POLISH_TOLERANCE = 1e-8
@@ -30,7 +30,7 @@ class Climb(NamedTuple):
 
 
 def _moved(mixture: Mixture, points: Tensor, steps: Tensor) -> Tensor:
-    return mixture.fold(points + in_data_units(steps[None], mixture.factor)[0])
+    return mixture.fold(points + mixture.bandwidth.unwhiten(steps[None])[0])
 
 
 def climb(

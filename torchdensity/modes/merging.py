@@ -6,10 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchdensity.functional.density import Mixture
-from torchdensity.functional.probability import axes_of
+from torchdensity._engine.nearest import nearest
+from torchdensity._model.mixture import Mixture
 from torchdensity.modes.climbing import LEVEL_SLOPE
-from torchdensity.pairwise.neighbors import nearest
 
 _BLOCK = 1024
 _RIDGE_REACH = 1.5
@@ -18,11 +17,11 @@ _RIDGE_NEIGHBOURS = 7
 
 def in_bandwidths(mixture: Mixture, points: Tensor) -> Tensor:
     """Wide coordinates whose distances are in bandwidths; a periodic axis becomes a circle."""
-    metric, offsets = mixture.metric[0], points.to(mixture.metric.dtype) - mixture.data[0, 0]
+    metric, offsets = mixture.metric[0], points.to(mixture.metric.dtype) - mixture.centres[0, 0]
     if metric.ndim == 2:
         return offsets @ metric.T
     scaled, widths, circles = offsets / metric, metric.expand(points.shape[1]), []
-    for d, axis in enumerate(axes_of(mixture)):
+    for d, axis in enumerate(mixture.axes):
         if axis.period is not None:
             radius = axis.period / (2 * math.pi * widths[d])
             angle = scaled[:, d] / radius

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchdensity.functional.density import Mixture
-from torchdensity.functional.mean_shift import in_data_units
+from torchdensity._model.mixture import Mixture
+from torchdensity._runtime.progress import progress_bar
 from torchdensity.modes.cells import group_by_cell, whitened
 from torchdensity.modes.climbing import Climb, climb, polish
 from torchdensity.modes.merging import (
@@ -17,7 +17,6 @@ from torchdensity.modes.merging import (
     strongest_first,
     suppress,
 )
-from torchdensity.progress import progress_bar
 
 # In bandwidths: end points this near share one polish, and polished ones this near are one mode.
 _SAME_CANDIDATE, _SAME_MODE = 0.05, 0.5
@@ -58,7 +57,7 @@ class Landscape:
         self.flat = self.mixture.kernel == "epanechnikov"
         if self.flat:
             self.mixture = build(dtype, None)
-        self.precise = self.mixture if self.flat else build(self.mixture.factor.dtype, None)
+        self.precise = self.mixture if self.flat else build(self.mixture.wide, None)
 
     def scaled(self, points: Tensor) -> Tensor:
         return in_bandwidths(self.mixture, points)
@@ -67,7 +66,7 @@ class Landscape:
         """Every seed climbs; for a smooth kernel, on to a true maximum."""
         with progress_bar(self.progress, "mean shift", "seeds", len(seeds)) as bar:
             stops = climb(self.mixture, seeds, self.limit, lambda _, done: bar.update(done))
-        dtype, stop_of = self.precise.data.dtype, torch.arange(len(seeds), device=seeds.device)
+        dtype, stop_of = self.precise.centres.dtype, torch.arange(len(seeds), device=seeds.device)
         ends, strength, usable = stops.ends.to(dtype), stops.strength.to(dtype), stops.usable
         if self.flat or not usable.any():
             return Reached(stops._replace(ends=ends, strength=strength), stop_of)
@@ -88,7 +87,7 @@ class Landscape:
         dim = points.shape[1]
         if self.flat or dim > 3 or len(points) < _CELLS_FROM_POINTS:
             return self.climb(points)
-        origin = points[0].to(self.mixture.factor.dtype)
+        origin = points[0].to(self.mixture.wide)
         scaled = whitened(self.mixture, points - origin)
         corners = torch.cartesian_prod(*[scaled.new_tensor([0, 1])] * dim).reshape(-1, dim)
         rows = torch.arange(len(points), device=points.device)
@@ -100,7 +99,7 @@ class Landscape:
                 break
             nodes = (cells[members[crowded], None] + corners).flatten(0, 1)
             distinct, node_of, _ = group_by_cell(nodes)
-            seeds = origin + in_data_units(nodes[None, distinct] * size, self.mixture.factor)[0]
+            seeds = origin + self.mixture.bandwidth.unwhiten(nodes[None, distinct] * size)[0]
             stops, node_stop = self.climb(self.mixture.fold(seeds.to(points.dtype)))
             at_corners = node_stop[node_of].reshape(len(crowded), -1)
             ends = self.scaled(stops.ends)[at_corners]
@@ -128,7 +127,7 @@ class Landscape:
             # Counts come back through a logarithm, so equal ones need rounding to compare equal.
             counted = self.mixture.weights is None
             strength = (strength.exp() / 2).round() if counted else strength.round(decimals=5)
-        order = strongest_first(strength, ends, float(self.mixture.factor.abs().max()))
+        order = strongest_first(strength, ends, float(self.mixture.bandwidth.factor.abs().max()))
         scaled = self.scaled(ends[order])
         kept = suppress(scaled, 1.0 if self.flat else _SAME_MODE)
         anchors, groups = ends[order[kept]], torch.arange(len(kept), device=kept.device)

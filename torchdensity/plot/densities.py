@@ -9,11 +9,11 @@ from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.ticker import MaxNLocator
 
+from torchdensity._runtime.arguments import check_choice
+from torchdensity._runtime.tensors import as_float_tensor
 from torchdensity.estimators.histogram import HistogramDensity
-from torchdensity.functional.arguments import check_choice
 from torchdensity.plot.style import Array, dot_area, labelled_axes, plain_legend, plain_log_ticks
 from torchdensity.plot.view import MAX_DOTS, MAX_RUG, View, as_float64, require, to_angles
-from torchdensity.tensors import as_float_tensor
 
 _MAX_MESH = 2**22
 _LEVEL_SAMPLES = 20_000

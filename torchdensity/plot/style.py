@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.ticker import LogLocator, NullFormatter
 
-Array = np.ndarray[Any, Any]
+Array = np.ndarray
 _PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 _MAX_LEGEND = 20
 

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from matplotlib.axes import Axes
 
+from torchdensity._runtime.tensors import as_float_tensor
 from torchdensity.estimators.base import Estimator
 from torchdensity.estimators.density import DensityEstimator
 from torchdensity.estimators.histogram import HistogramDensity
 from torchdensity.plot.style import Array, dot_area, labelled_axes
-from torchdensity.tensors import as_float_tensor
 
 MAX_DOTS = 5000
 MAX_RUG = 500

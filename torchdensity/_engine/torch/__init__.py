@@ -1,0 +1,1 @@
+"""Inner loops in plain torch, for any device."""

@@ -1,0 +1,113 @@
+"""The kernel sum in plain torch, on any device and with any kernel."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torchdensity._engine.columns import Moments
+from torchdensity._engine.problem import Cloud, Problem, empty_unit, merge_sums
+from torchdensity._engine.tiles import Schedule, TileShape, may_stop, with_pruning
+from torchdensity._engine.torch.distances import Measure, TilePairs, tile_limits
+from torchdensity._kernels import formulas as kernels
+
+_PRUNING = TileShape(queries=256, points=128, min_queries=1024, min_pairs=2**24)
+
+
+def kernel_sum(problem: Problem) -> Tensor:
+    return with_pruning(problem, _PRUNING, dense_sum, _scheduled_sum)
+
+
+def dense_sum(problem: Problem, measure: Measure | None = None) -> Tensor:
+    batch, queries, points, _ = problem.shape
+    sets, rows, columns = tile_limits(problem.queries.coords, points, measure is None)
+    if batch <= sets and queries <= rows and points <= columns:
+        return _tile_sum(problem, problem.queries, problem.points, problem.scale, measure)
+    out = problem.new_sums()
+    for b in range(0, batch, sets):
+        group = slice(b, b + sets)
+        for i in range(0, queries, rows):
+            block, scale = problem.queries[group, i : i + rows], problem.scale[group]
+            parts = [
+                _tile_sum(problem, block, problem.points[group, j : j + columns], scale, measure)
+                for j in range(0, points, columns)
+            ]
+            out[group, i : i + rows] = (
+                parts[0] if len(parts) == 1 else merge_sums(torch.stack(parts))
+            )
+    return out
+
+
+def _scheduled_sum(problem: Problem, schedule: Schedule) -> Tensor:
+    batch, _, points, _ = problem.shape
+    out = problem.new_sums()
+    within = torch.arange(schedule.points, device=out.device)
+    step = max(1, tile_limits(problem.queries.coords, points)[2] // schedule.points)
+    for b in range(batch):
+        group = slice(b, b + 1)
+        for tile, (order, remaining) in enumerate(
+            zip(schedule.order[b], schedule.remaining[b], strict=True)
+        ):
+            rows = slice(tile * schedule.queries, (tile + 1) * schedule.queries)
+            block, parts = problem.queries[group, rows], []
+            done, needed = 0, len(order)
+            while done < needed:
+                chosen = order[done : min(done + step, needed)]
+                index = (chosen[:, None] * schedule.points + within).flatten()
+                nearby = problem.points[group, index[index < points]]
+                parts.append(_tile_sum(problem, block, nearby, problem.scale[group]))
+                done += len(chosen)
+                # What the first tiles hold says how far to go; looking again later gains little.
+                if len(parts) & (len(parts) - 1) == 0:
+                    needed = int(
+                        (~may_stop(problem, merge_sums(torch.stack(parts)), remaining)).sum()
+                    )
+            out[group, rows] = merge_sums(torch.stack(parts))
+    return out
+
+
+def _tile_sum(
+    problem: Problem, queries: Cloud, points: Cloud, scale: Tensor, measure: Measure | None = None
+) -> Tensor:
+    kernel, dtype, moments = problem.kernel, problem.dtype, problem.moments
+    pairs = TilePairs(queries, points, scale, kernel.max_norm, problem.trust, measure)
+    r2 = pairs.r2
+    stretches = [
+        cloud.stretch.unsqueeze(axis)
+        for cloud, axis in ((queries, 2), (points, 1))
+        if cloud.stretch is not None
+    ]
+    for stretch in stretches:
+        r2 *= stretch
+
+    edge = min(kernel.edge(dtype), torch.finfo(dtype).max)
+    if kernel.compact:
+        term = torch.zeros_like(r2).masked_fill_(r2 > edge, -math.inf)
+    else:
+        term = kernel.exponent(r2)
+    if points.log_weight is not None:
+        term += points.log_weight[:, None]
+    if queries.ids is not None and points.ids is not None:
+        term.masked_fill_(queries.ids[..., None] == points.ids[:, None], -math.inf)
+    unit = term.amax(2, keepdim=True).clamp_min_(empty_unit(dtype))
+    # exp is many times slower where it underflows, so those terms are raised, then zeroed.
+    lowest = math.log(torch.finfo(dtype).tiny) + 8
+    size = torch.threshold_(term.sub_(unit).clamp_min_(lowest).exp_(), math.exp(lowest + 1), 0.0)
+
+    if moments or kernel.shape is not kernels.one:
+        r2.clamp_max_(edge)
+    value = size if kernel.shape is kernels.one else size * kernel.shape(r2)
+    if not moments:
+        return torch.cat([unit, value.sum(2, keepdim=True)], 2)
+
+    mass = (value * r2.clamp_max(1)).sum(2)
+    if points.sign is not None:
+        value, size = value * points.sign[:, None], size * points.sign[:, None]
+    slope = size if kernel.slope is kernels.one else size * kernel.slope(r2)
+    radial = (slope * r2).sum(2)
+    for stretch in stretches:
+        slope = slope * stretch
+    columns = [unit, torch.stack([value.sum(2), mass, slope.sum(2), radial], 2)]
+    if moments >= Moments.FIRST:
+        columns += pairs.moments(slope, second=moments == Moments.SECOND)
+    return torch.cat(columns, 2)

@@ -1,0 +1,105 @@
+"""Points as the Triton kernels read them: axis by axis, padded, in groups with their own centres."""
+
+import contextlib
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from torchdensity._engine.problem import Cloud
+from torchdensity._engine.tiles import Schedule
+
+# The error of a TF32x3 product distance, in units of rounding of |q|^2 + |x|^2.
+PRODUCT_ROUNDOFF = 24 * 2.0**-24
+PRODUCT_DIMENSIONS = 9
+GROUP = 512
+# Sorting takes a few milliseconds of small launches, in which the device does about this many pairs.
+PRUNING_FROM = {"min_queries": 4096, "min_pairs": 2**33}
+
+
+class Launch(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+    stages: int
+
+    @property
+    def options(self) -> dict[str, int]:
+        # Left to itself, the assembler spills a few registers to reach a rounder count.
+        fixed = {"maxnreg": 255, "enable_fp_fusion": True}
+        return {"num_warps": self.warps, "num_stages": self.stages, **fixed}
+
+
+class Groups(NamedTuple):
+    centres: Tensor  # (B, groups, D)
+    centred: Tensor  # scaled offsets from the centre: (B, D, N), or split, (B, N, 2, padded D)
+    norms: Tensor  # (B, padded N)
+    widest: Tensor  # (B, groups): the largest norm
+
+
+def padded(values: Tensor, multiple: int, fill: float | None = None) -> Tensor:
+    """(B, N) or (B, N, D) as contiguous (B, N') or (B, D, N'); the last point fills by default."""
+    values = values.mT if values.ndim == 3 else values
+    padding = values[..., -1:].expand(*values.shape[:-1], -values.shape[-1] % multiple)
+    if fill is not None:
+        padding = torch.full_like(padding, fill)
+    return torch.cat([values, padding], -1).contiguous()
+
+
+def coordinates(cloud: Cloud, multiple: int) -> tuple[Tensor, Tensor]:
+    """Coordinates and residuals; a kernel is told not to read a stand-in."""
+    coords = padded(cloud.coords, multiple)
+    return coords, coords if cloud.residual is None else padded(cloud.residual, multiple)
+
+
+def padded_ids(cloud: Cloud, multiple: int, stand_in: Tensor) -> Tensor:
+    return stand_in if cloud.ids is None else padded(cloud.ids.int(), multiple)
+
+
+def group_size(points: int, schedule: Schedule | None) -> int:
+    return schedule.points if schedule else GROUP if points > GROUP else 128
+
+
+def visits(schedule: Schedule | None, stand_in: Tensor) -> tuple[Tensor, Tensor]:
+    return (
+        (schedule.order.contiguous(), schedule.remaining.contiguous())
+        if schedule
+        else (stand_in, stand_in)
+    )
+
+
+def centre_groups(
+    x: Tensor, residual: Tensor, scale: Tensor, group: int, padded_dim: int
+) -> Groups:
+    """With a ``padded_dim``, the offsets are split in advance as tensor cores take them."""
+    grouped = x.unflatten(2, (-1, group))
+    centres = grouped.mean(3, keepdim=True)
+    offsets = (grouped - centres).flatten(2)
+    if residual is not x:
+        offsets += residual
+    offsets *= scale[..., None]
+    norms = offsets.square().sum(1)
+    if padded_dim:
+        offsets = torch.nn.functional.pad(offsets.mT, (0, padded_dim - x.shape[1]))
+        leading = ((offsets.view(torch.int32) + 0x1000) & -0x2000).view(torch.float32)
+        offsets = torch.stack([leading, offsets - leading], 2)
+    widest = norms.unflatten(1, (-1, group)).amax(2)
+    return Groups(centres[..., 0].mT.contiguous(), offsets.contiguous(), norms, widest)
+
+
+def programs_wanted(like: Tensor) -> int:
+    """Enough programs to keep every multiprocessor busy."""
+    if not like.is_cuda:
+        return 2
+    return 8 * int(torch.cuda.get_device_properties(like.device).multi_processor_count)
+
+
+def on_device_of(like: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """Triton launches on the current device, which need not be the tensors'."""
+    return torch.cuda.device(like.device) if like.is_cuda else contextlib.nullcontext()
+
+
+def as_constants(spec: Any) -> Any:
+    """A named tuple whose fields a kernel can use as shapes and conditions."""
+    return spec._make(field if callable(field) else tl.constexpr(field) for field in spec)

@@ -1,0 +1,1 @@
+"""The kernels, as formulas that every back end compiles."""

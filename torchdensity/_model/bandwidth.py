@@ -1,0 +1,140 @@
+"""The size and shape of the kernels."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchdensity._runtime.arguments import check_choice
+from torchdensity._runtime.tensors import as_float_tensor, cast, widest_float
+
+BANDWIDTH_TYPES = ("scalar", "diagonal", "full")
+# Far beyond any useful change, yet short of overflow in float32 squared distances.
+_LOG_LIMIT = 25.0
+
+
+class Bandwidth(NamedTuple):
+    """For a batch of B densities. ``factor`` turns unit noise into a kernel, in the widest float type."""
+
+    kind: str  # one of BANDWIDTH_TYPES
+    factor: Tensor  # (B, 1), (B, D), or lower triangular (B, D, D)
+    scales: Tensor | None = None  # (B, N): each kernel's multiple of it
+
+    @staticmethod
+    def of(value: Tensor, scales: Tensor | None = None) -> "Bandwidth":
+        """One density's, from the form that users know: (), (D,) or (D, D), with scales (N,)."""
+        kind = BANDWIDTH_TYPES[value.ndim]
+        factor = bandwidth_factor(cast(value, widest_float(value.device))[None], kind)
+        return Bandwidth(kind, factor, None if scales is None else scales[None])
+
+    @property
+    def is_matrix(self) -> bool:
+        return self.kind == "full"
+
+    @property
+    def value(self) -> Tensor:
+        """The first density's, in the form that users know."""
+        factor = self.factor[0]
+        return (
+            factor @ factor.mT if self.is_matrix else factor[0] if self.kind == "scalar" else factor
+        )
+
+    @property
+    def metric(self) -> Tensor:
+        """As the engine takes it: widths to divide by, or a matrix to multiply by."""
+        if not self.is_matrix:
+            return self.factor
+        factor = self.factor
+        identity = torch.eye(factor.shape[2], dtype=factor.dtype, device=factor.device)
+        return torch.linalg.solve_triangular(factor, identity, upper=False)
+
+    @property
+    def pivots(self) -> Tensor:
+        """(B, 1) or (B, D): the width along each axis, given the axes before it."""
+        return self.factor.diagonal(dim1=1, dim2=2) if self.is_matrix else self.factor
+
+    def widths(self, dim: int) -> Tensor:
+        """(B, D): the width along each axis, seen alone."""
+        return self.factor.norm(dim=2) if self.is_matrix else self.factor.expand(-1, dim)
+
+    def log_determinant(self, dim: int) -> Tensor:
+        """(B, 1)."""
+        logs = self.pivots.log()
+        return logs * dim if self.kind == "scalar" else logs.sum(1, keepdim=True)
+
+    def whiten(self, offsets: Tensor) -> Tensor:
+        """(B, M, D) displacements, in bandwidths and in the factor's type."""
+        offsets = cast(offsets, self.factor.dtype)
+        return offsets @ self.metric.mT if self.is_matrix else offsets / self.factor[:, None]
+
+    def unwhiten(self, steps: Tensor) -> Tensor:
+        """(B, M, D) steps in bandwidths, as displacements of the same type."""
+        if self.is_matrix:
+            return (steps.to(self.factor.dtype) @ self.factor.mT).to(steps.dtype)
+        return steps * self.factor[:, None].to(steps.dtype)
+
+    def marginal(self, axes: list[int]) -> "Bandwidth":
+        """Of these axes, in this order."""
+        if self.kind == "scalar":
+            return self
+        rows = self.factor[:, axes]
+        return self._replace(
+            factor=torch.linalg.cholesky(rows @ rows.mT) if self.is_matrix else rows
+        )
+
+    def stretched(self, log_stretch: Tensor) -> "Bandwidth":
+        """The trainable form: any dimensionless numbers give a bandwidth, and zeros give this one."""
+        factor = self.factor
+        log_stretch = cast(log_stretch, factor.dtype)
+        if not self.is_matrix:
+            return self._replace(factor=factor * log_stretch.clamp(-_LOG_LIMIT, _LOG_LIMIT).exp())
+        widths = log_stretch.diagonal().clamp(-_LOG_LIMIT, _LOG_LIMIT).exp()
+        return self._replace(factor=(factor + factor @ log_stretch.tril(-1)) * widths)
+
+
+def read_bandwidth(bandwidth: Any, bandwidth_type: str | None, data: Tensor) -> tuple[Tensor, str]:
+    """A bandwidth as (...), (..., D) or (..., D, D), in the widest float type, and which it is."""
+    check_choice(bandwidth_type, (None, *BANDWIDTH_TYPES), "bandwidth_type")
+    dim, wide = data.shape[-1], widest_float(data.device)
+    if isinstance(bandwidth, str | bool):
+        raise TypeError(
+            f"bandwidth must be a number, vector or matrix, got {bandwidth!r}; "
+            "KernelDensity resolves rules"
+        )
+    if isinstance(bandwidth, float | int):
+        if not 0 < bandwidth < math.inf:
+            raise ValueError(f"bandwidth must be positive and finite, got {bandwidth}")
+        value = data.new_ones((), dtype=wide) * bandwidth
+    else:
+        value = as_float_tensor(bandwidth, "bandwidth", data.device)
+        value = cast(value, wide)
+    kind = bandwidth_type or BANDWIDTH_TYPES[min(value.ndim, 2)]
+    axes = BANDWIDTH_TYPES.index(kind)
+    if value.ndim == 0 and axes:
+        value = value.expand(dim)
+    if value.shape == (dim,) and axes == 2:
+        value = torch.diag_embed(value * value.abs())
+    if value.shape[value.ndim - axes :] != (dim,) * axes or (
+        value.ndim > axes and not bandwidth_type
+    ):
+        raise ValueError(
+            f"bandwidth has shape {tuple(value.shape)}, but {dim} features need (), ({dim},) or "
+            f"({dim}, {dim}); with batch axes in front, also give bandwidth_type"
+        )
+    return value, kind
+
+
+def bandwidth_factor(bandwidth: Tensor, kind: str) -> Tensor:
+    """What turns unit noise into the kernel: (..., 1), (..., D) or a Cholesky factor (..., D, D).
+
+    A bad matrix becomes NaN, which the engine refuses: a check here could not run under vmap.
+    """
+    if kind != "full":
+        return bandwidth[..., None] if kind == "scalar" else bandwidth
+    factor, failed = torch.linalg.cholesky_ex((bandwidth + bandwidth.mT) / 2)
+    spread = bandwidth.detach().diagonal(dim1=-2, dim2=-1).sqrt()
+    lopsided = (bandwidth - bandwidth.mT).abs() > 1e-4 * spread[..., None] * spread[..., None, :]
+    return torch.where(
+        ((failed != 0) | lopsided.flatten(-2).any(-1))[..., None, None], math.nan, factor
+    )

@@ -1,0 +1,23 @@
+"""Making the mixture that suits a space."""
+
+from torch import Tensor
+
+from torchdensity._model.bandwidth import Bandwidth
+from torchdensity._model.folded import FoldedMixture
+from torchdensity._model.mixture import Mixture
+from torchdensity._model.space import FREE, Space
+from torchdensity._model.sphere import SphereMixture
+
+
+def make_mixture(
+    centres: Tensor,
+    bandwidth: Bandwidth,
+    kernel: str = "gaussian",
+    weights: Tensor | None = None,
+    space: Space = FREE,
+    rtol: float | None = None,
+    checked: bool = False,
+    reused: bool = False,
+) -> Mixture:
+    kind = SphereMixture if space.spherical else FoldedMixture if space.axes else Mixture
+    return kind(centres, bandwidth, kernel, weights, space, rtol, checked, reused)

@@ -1,0 +1,1 @@
+"""What everything else stands on: inputs, threads, compiled code and upstream interfaces."""
