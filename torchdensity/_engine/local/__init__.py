@@ -1,0 +1,1 @@
+"""Sums of Gaussian kernels that each have a covariance of their own."""
