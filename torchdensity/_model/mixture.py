@@ -8,7 +8,10 @@ import torch
 from torch import Tensor
 
 from torchdensity._engine.autograd import log_kernel_sum
+from torchdensity._engine.columns import FIRST, SLOPE
+from torchdensity._engine.plain import plain_shift
 from torchdensity._engine.planner import Operands, Options, local_sums
+from torchdensity._engine.recompute import differentiable_by
 from torchdensity._kernels.lookup import KernelLike, kernel_name, log_kernel_mass, named_kernel
 from torchdensity._model.bandwidth import Bandwidth, bandwidth_factor, read_bandwidth
 from torchdensity._model.space import FREE, Axis, Space
@@ -110,6 +113,16 @@ class Mixture:
         """The engine's columns up to the first moments, without gradients."""
         options = Options(self.kernel, self.rtol, self.checked, cache=self.cache)
         return local_sums(self.operands(query), options)
+
+    def shift(self, query: Tensor) -> Tensor:
+        """Mean-shift steps (B, M, D) in bandwidths, differentiable. Free axes only."""
+
+        def fused(operands: Operands) -> Tensor:
+            finite = operands.query.isfinite().all(2, keepdim=True)
+            sums = self.local_sums(torch.where(finite, operands.query, 0.0))
+            return sums[..., FIRST:] * sums[..., SLOPE, None].reciprocal().nan_to_num_(posinf=0.0)
+
+        return differentiable_by(fused, plain_shift, self.operands(query), self.kernel)
 
     def fold(self, points: Tensor) -> Tensor:
         """Points brought back onto the density's support."""

@@ -7,7 +7,6 @@ follows from the plain density at q itself, so the sum is as exact in the tails 
 import math
 import numbers
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -74,8 +73,7 @@ class Images(NamedTuple):
     signs: Tensor  # (K, D): -1 where mirrored
 
 
-@dataclass(frozen=True)
-class Space:
+class Space(NamedTuple):
     axes: tuple[Axis, ...] = ()  # empty if all are free
     spherical: bool = False
 

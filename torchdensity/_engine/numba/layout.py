@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from torchdensity._engine.numba.tree import LEAF, Array, Tree, build_tree, widen
+from torchdensity._engine.numba.tree import LEAF, Array, Tree, build_tree, refill, widen
 from torchdensity._engine.problem import Cloud
 from torchdensity._runtime.compiling import Jit
 from torchdensity._runtime.tensors import as_array
@@ -14,12 +14,16 @@ from torchdensity._runtime.threads import run_each
 
 # Sorting a point costs about as much as pairing it with this many others.
 _SORT_COST_IN_PAIRS = 600
+# Leaves are sorted again once a new bandwidth draws them out this much along some axis.
+_LONGEST_LEAF = 4.0
 
 
 class Layout(NamedTuple):
     tree: Tree
     residual: Array  # tiled like the coordinates, or empty
     is_sorted: bool
+    scale: Array  # that it was laid out for
+    coords: Tensor  # that it holds
 
     def in_order(self, values: Tensor) -> Array:
         array, order = as_array(values), self.tree.order
@@ -63,10 +67,21 @@ def _queries(cloud: Cloud, order: Array) -> Queries:
 
 def _lay_out(cloud: Cloud, scale: Array, sort: bool) -> Layout:
     known: Layout | None = cloud.geometry.get("numba")
-    if known is not None and (known.is_sorted or not sort):
-        return known
+    if known is not None and sort and not known.is_sorted:
+        known = None
+    if known is not None and known.coords is cloud.coords:
+        if known.scale is scale or np.array_equal(known.scale, scale):
+            return known
+        growth = scale / known.scale
+        if (growth.max(1) < _LONGEST_LEAF * growth.min(1)).all():
+            # Boxes are in the data's units, and balls grow by no more than any axis does.
+            radius = known.tree.radius * growth.max(1, keepdims=True)
+            return known._replace(tree=known.tree._replace(radius=radius))
+        known = None
     x = as_array(cloud.coords)
-    layout = Layout(build_tree(x, scale, sort), absent(4, x.dtype), sort)
+    tree = build_tree(x, scale, sort) if known is None else refill(known.tree, x, scale)
+    sort = sort if known is None else known.is_sorted
+    layout = Layout(tree, absent(4, x.dtype), sort, scale.copy(), cloud.coords)
     if cloud.residual is not None:
         residual = layout.in_order(cloud.residual).reshape(len(x), -1, LEAF, x.shape[2])
         layout = layout._replace(residual=residual.swapaxes(2, 3).copy())

@@ -35,7 +35,7 @@ VARIANTS = [(name,) for name in KERNELS]
 
 
 def _values(cloud: Cloud, layout: Layout) -> Values:
-    if (known := cloud.layouts.get("numba")) and known[0] is layout:
+    if (known := cloud.layouts.get("numba")) and known[0] is layout.tree.tiles:
         return known[1]
     tree = layout.tree
     zeros = np.zeros(tree.order.shape, tree.radius.dtype)
@@ -50,7 +50,7 @@ def _values(cloud: Cloud, layout: Layout) -> Values:
         np.empty_like(tree.radius),
     )
     bound_weights(tree, values, cloud.coords.shape[1])
-    cloud.layouts["numba"] = (layout, values)
+    cloud.layouts["numba"] = (tree.tiles, values)
     return values
 
 

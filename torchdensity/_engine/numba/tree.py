@@ -279,3 +279,14 @@ def widen(tree: Tree, scale: Array) -> None:
     tree.low[...] -= slack
     tree.high[...] += slack
     tree.radius[...] += np.linalg.norm(slack * scale[:, None], axis=-1)
+
+
+def refill(tree: Tree, x: Array, scale: Array) -> Tree:
+    """The same order and nodes, around other coordinates of the same points."""
+    batch, nodes = tree.leaves.shape
+    fresh = {
+        name: np.empty_like(getattr(tree, name)) for name in ("low", "high", "centre", "radius")
+    }
+    tree = tree._replace(tiles=aligned(tree.tiles.shape, x.dtype), **fresh)
+    _bound_nodes(x, scale, tree, 0, batch * nodes)
+    return tree
