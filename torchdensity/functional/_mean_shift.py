@@ -1,14 +1,9 @@
-"""Mean-shift steps: the exact fused one, and a differentiable one for use inside a network."""
+"""Differentiable mean-shift steps, for use inside a network."""
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from torchdensity._engine.columns import FIRST, SLOPE
-from torchdensity._engine.plain import plain_shift
-from torchdensity._engine.planner import Options, local_sums
-from torchdensity._engine.recompute import differentiable_by
 from torchdensity._kernels.lookup import KernelLike
 from torchdensity._model.mixture import batched_mixture
 from torchdensity._runtime.arguments import check_count, point_sets
@@ -30,6 +25,7 @@ def mean_shift(
     Differentiable in the seeds, data, bandwidth and weights, without storing the pairs. A seed with
     no data in its window stays where it is.
 
+    >>> import torch
     >>> mean_shift(torch.tensor([[0.5]]), torch.tensor([[0.0], [0.2], [5.0]]), 1.0, "flat")
     tensor([[0.1000]])
     """
@@ -37,17 +33,7 @@ def mean_shift(
     mixture, batch = batched_mixture(
         seeds, data, bandwidth, climbable_kernel(kernel), weights, bandwidth_type
     )
-    options = Options(mixture.kernel, cache={})
-
-    def fused(operands: Any) -> Tensor:
-        finite = operands.query.isfinite().all(2, keepdim=True)
-        sums = local_sums(
-            operands._replace(query=torch.where(finite, operands.query, 0.0)), options
-        )
-        return sums[..., FIRST:] * sums[..., SLOPE, None].reciprocal().nan_to_num_(posinf=0.0)
-
     points = batch.fold_queries(seeds, 1)
     for _ in range(check_count(steps, "steps", least=0) if points.numel() else 0):
-        step = differentiable_by(fused, plain_shift, mixture.operands(points), mixture.kernel)
-        points = points + mixture.bandwidth.unwhiten(step)
+        points = points + mixture.bandwidth.unwhiten(mixture.shift(points))
     return batch.unfold(points)
