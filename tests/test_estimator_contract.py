@@ -199,5 +199,5 @@ def test_tracing_is_refused(model):
 
 def test_a_stray_cell_is_named(model):
     table = pd.DataFrame({"a": [1.0, 2.0, 3.0], "b": pd.array([1, None, 3], dtype="Int64")})
-    with pytest.raises(TypeError, match=r"<NA> at \[1, 1\]"):
+    with pytest.raises(ValueError, match="in row 1"):
         model.fit(table, [0, 1, 0])

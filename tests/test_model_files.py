@@ -164,15 +164,15 @@ def test_foreign_files_are_refused(path):
 
 def test_a_newer_format_asks_for_an_upgrade(path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(serialization, "FORMAT_VERSION", 2)
+        patch.setattr(serialization, "FORMAT_VERSION", 99)
         save(MODELS["KernelDensity"](), path)
-    with pytest.raises(ModelFileError, match=r"version 2.*upgrade"):
+    with pytest.raises(ModelFileError, match=r"version 99.*upgrade"):
         load(path)
 
 
 def test_a_newer_argument_is_not_ignored(path):
     model = MODELS["KernelDensity"]()
-    model.get_params = lambda: {"bandwidth": 1.0, "sharpen": True}
+    model.get_params = lambda deep: {"bandwidth": 1.0, "sharpen": True}
     save(model, path)
     with pytest.raises(ModelFileError, match=r"no argument 'sharpen'.*upgrade"):
         load(path)
@@ -180,7 +180,7 @@ def test_a_newer_argument_is_not_ignored(path):
 
 def test_plain_safetensors_reads_the_file(saved):
     with safetensors.safe_open(saved, "np") as file:
-        assert file.metadata()["format_version"] == "1"
+        assert file.metadata()["format_version"] == "2"
         assert json.loads(file.metadata()["description"])["estimator"] == "KernelDensity"
         assert (file.get_tensor("data") == POINTS).all()
 

@@ -1,6 +1,5 @@
 """Model files: safetensors, with a JSON description in the metadata and no pickle."""
 
-import json
 import os
 import tempfile
 import zlib
@@ -15,10 +14,11 @@ import torch
 from torch import Tensor
 
 import torchdensity
+from torchdensity._runtime import jsonable
 from torchdensity.estimators.base import Estimator
+from torchdensity.estimators.saved import FORMAT_VERSION
 
 FORMAT = "torchdensity"
-FORMAT_VERSION = 1
 # safetensors reads at most 100 MB of header, in which every quote of the description is escaped.
 MAX_DESCRIPTION_BYTES = 45_000_000
 
@@ -173,7 +173,7 @@ def load(
     """
     text, tensors = _read(Path(path))
     try:
-        model = _construct(json.loads(text)) if into is None else into
+        model = _construct(jsonable.loads(text)) if into is None else into
         tensors["description"] = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise _unusable(path, error) from None

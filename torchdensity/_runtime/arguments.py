@@ -4,19 +4,41 @@ import math
 import numbers
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from torchdensity._runtime.arrays import plain_array, shape_of
+from torchdensity._runtime.tables import as_table, by_label
 from torchdensity._runtime.tensors import as_float_tensor, check_size
 
+ARRAYS = (Tensor, np.ndarray)
 _TIGHTEST_RTOL = 1e-13
 
 
-def check_rtol(rtol: Any) -> None:
-    if rtol is not None and not (isinstance(rtol, numbers.Real) and _TIGHTEST_RTOL <= rtol < 1):  # type: ignore[operator]
+def check_rtol(rtol: Any) -> float | None:
+    """The tolerance to work to. Zero, scikit-learn's word for exact, is the default accuracy."""
+    if rtol is None:
+        return None
+    if not (isinstance(rtol, numbers.Real) and (rtol == 0 or _TIGHTEST_RTOL <= float(rtol) < 1)):
         raise ValueError(
-            f"rtol must be None or a number from {_TIGHTEST_RTOL:g} to below 1, got {rtol!r}"
+            f"rtol must be None, 0 or a number from {_TIGHTEST_RTOL:g} to below 1, got {rtol!r}"
         )
+    return float(rtol) or None
+
+
+def as_generator(
+    generator: Any, device: torch.device, random_state: Any = None
+) -> torch.Generator | None:
+    """From torch's or NumPy's generator, or a seed, under either name; None is torch's own."""
+    if generator is not None and random_state is not None:
+        raise ValueError("generator and random_state both seed the draws; give one")
+    source = random_state if generator is None else generator
+    if source is None or isinstance(source, torch.Generator):
+        return source
+    if isinstance(source, np.random.Generator | np.random.RandomState):
+        source = int.from_bytes(source.bytes(7))
+    return torch.Generator(device).manual_seed(check_count(source, "random_state", least=0))
 
 
 def check_choice(value: Any, choices: tuple[Any, ...], name: str) -> None:
@@ -25,28 +47,48 @@ def check_choice(value: Any, choices: tuple[Any, ...], name: str) -> None:
 
 
 def check_count(value: Any, name: str, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | numbers.Integral):
+    if type(value) is not int and (
+        isinstance(value, bool) or not isinstance(value, numbers.Integral)
+    ):
         raise TypeError(f"{name} must be a whole number, got {value!r}")
     if int(value) < least:
         raise ValueError(f"{name} must be at least {least}, got {value}")
     return int(value)
 
 
+def point_set(values: Any, name: str, device: torch.device | None = None) -> Tensor:
+    """Points (..., N, D)."""
+    if isinstance(values, ARRAYS):
+        shape = values.shape
+    else:
+        values = as_table(values, name) or values
+        shape = shape_of(values)
+    if len(shape) > 1:
+        check_size(shape[-2], shape[-1], name)
+    points = as_float_tensor(values, name, device)
+    if points.ndim < 2:
+        raise ValueError(
+            f"{name} must have shape (..., N, D), got {tuple(points.shape)}; "
+            f"for one dimension pass {name}[..., None]"
+        )
+    return points
+
+
 def point_sets(
     query: Any, data: Any, names: tuple[str, str] = ("query", "data")
 ) -> tuple[Tensor, Tensor]:
-    """Two sets of points (..., N, D), on one device and in one float type."""
-    device = next((x.device for x in (data, query) if isinstance(x, Tensor)), None)
-    if isinstance(query, Tensor) and query.device != device:
-        raise ValueError(f"{names[0]} is on {query.device} but {names[1]} on {device}; move one")
-    query, data = as_float_tensor(query, names[0], device), as_float_tensor(data, names[1], device)
-    for name, points in zip(names, (query, data), strict=True):
-        if points.ndim < 2:
+    """Two sets of points (..., N, D), on one device and in one float type; tables match by label."""
+    if isinstance(data, Tensor):
+        device = data.device
+        if isinstance(query, Tensor) and query.device != device:
             raise ValueError(
-                f"{name} must have shape (..., N, D), got {tuple(points.shape)}; "
-                f"for one dimension pass {name}[..., None]"
+                f"{names[0]} is on {query.device} but {names[1]} on {device}; move one"
             )
-        check_size(points.shape[-2], points.shape[-1], name)
+    else:
+        device = query.device if isinstance(query, Tensor) else None
+        if (table := as_table(data, names[1])) is not None:
+            query, data = by_label(query, table.labels, names[0]), table
+    query, data = point_set(query, names[0], device), point_set(data, names[1], device)
     if query.shape[-1] != data.shape[-1]:
         raise ValueError(
             f"{names[0]} has {query.shape[-1]} features but {names[1]} has {data.shape[-1]}"
@@ -73,6 +115,8 @@ def per_point(values: Any, name: str, data: Tensor) -> Tensor | None:
 
 def row_indices(indices: Any, count: int, name: str, device: torch.device) -> Tensor:
     """Row numbers as in indexing: negative ones count from the end."""
+    if not isinstance(indices, Tensor | int):
+        indices = plain_array(indices, name).copy()
     tensor = torch.as_tensor(indices, device=device)
     if tensor.numel() and (tensor.is_floating_point() or tensor.dtype == torch.bool):
         raise TypeError(f"{name} must hold row numbers, got dtype {tensor.dtype}")

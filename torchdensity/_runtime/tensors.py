@@ -6,11 +6,22 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.masked import MaskedTensor
 
+from torchdensity._runtime.arrays import (
+    NotNumbersError,
+    as_numbers,
+    complex_error,
+    plain_array,
+    shape_of,
+)
+from torchdensity._runtime.tables import as_table
 from torchdensity._runtime.upstream import is_transformed
 
 MAX_POINTS = 2**31 - 128
 MAX_FEATURES = 2**16
+_FLOATS = (torch.float32, torch.float64)
+_NUMPY_FLOATS = (np.dtype(np.float64), np.dtype(np.float32))
 
 
 def widest_float(device: torch.device) -> torch.dtype:
@@ -23,50 +34,54 @@ def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def as_float_tensor(values: Any, name: str, device: torch.device | None = None) -> Tensor:
-    """A float32 or float64 tensor, which may share memory with ``values``: never write to it."""
-    tensor = values if isinstance(values, Tensor) else _from_array(values, name)
-    device = tensor.device if device is None else device
-    if tensor.layout != torch.strided:
-        raise TypeError(f"{name} is sparse; convert it with .to_dense()")
-    if tensor.dtype in (torch.float32, torch.float64) and tensor.device == device:
+    """A float32 or float64 tensor, which may share memory with ``values``: never write to it.
+
+    Every number that users pass comes through here. Whatever is missing or masked becomes NaN.
+    """
+    if type(values) is np.ndarray and values.dtype in _NUMPY_FLOATS and values.flags.carray:
+        tensor = torch.from_numpy(values)
+    elif isinstance(values, Tensor):
+        tensor = values if type(values) is Tensor else _unmasked(values)
+        if tensor.layout != torch.strided:
+            raise NotNumbersError(f"{name} is sparse; convert it with .to_dense()")
+    else:
+        tensor = _from_array(values, name)
+    if tensor.dtype in _FLOATS and (device is None or tensor.device == device):
         return tensor
-    if tensor.dtype == torch.float32:
-        return tensor.to(device)
     if tensor.is_complex():
-        raise TypeError(f"{name} is complex; pass the real and imaginary parts as two columns")
-    half = tensor.is_floating_point() and tensor.dtype != torch.float64
-    return tensor.to(device, torch.float32 if half else widest_float(device))
+        raise complex_error(name)
+    device = tensor.device if device is None else device
+    single = tensor.is_floating_point() and tensor.dtype != torch.float64
+    return moved(tensor, device, torch.float32 if single else widest_float(device))
+
+
+def moved(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """``tensor.to(device, dtype)``, in the order that keeps float64 off a device that lacks it."""
+    if dtype == torch.float64:
+        return tensor.to(device).to(dtype)
+    return tensor.to(dtype).to(device)
+
+
+def _unmasked(tensor: Tensor) -> Tensor:
+    if not isinstance(tensor, MaskedTensor):
+        return tensor
+    return as_float_tensor(tensor.get_data(), "").masked_fill(~tensor.get_mask(), math.nan)
 
 
 def _from_array(values: Any, name: str) -> Tensor:
-    if hasattr(values, "toarray"):
-        raise TypeError(f"{name} is sparse; convert it with .toarray()")
     if values is None:
-        raise TypeError(f"{name} must hold numbers, got None")
-    if isinstance(values, np.ma.MaskedArray):
-        values = np.ma.filled(values.astype(np.result_type(values.dtype, np.float32)), np.nan)
-    try:
-        array = np.asarray(values)
-    except ValueError as error:
-        raise ValueError(f"{name} must have rows of equal length: {error}") from None
-    if array.dtype.kind not in "fiubO":
-        raise TypeError(f"{name} must hold real numbers, got dtype {array.dtype}")
+        raise NotNumbersError(f"{name} must hold numbers, got None")
+    if (table := as_table(values, name)) is not None:
+        array = table.numbers()
+    else:
+        check_size(max(shape_of(values), default=1), 1, name)
+        if isinstance(column := getattr(values, "name", None), str) and column:
+            name = f"{name} (column {column!r})"
+        array = as_numbers(plain_array(values, name), name)
     single = array.dtype.kind == "f" and array.dtype.itemsize <= 4
-    try:
-        # torch can share neither read-only memory nor negative strides.
-        array = np.require(array, np.float32 if single else np.float64, ["C", "W", "A"])
-    except (TypeError, ValueError) as error:
-        raise TypeError(f"{name} must hold only numbers{_first_stray(array)}: {error}") from None
-    return torch.from_numpy(array)
-
-
-def _first_stray(array: np.ndarray) -> str:
-    for index, value in np.ndenumerate(array):
-        try:
-            np.float64(value).item()
-        except (TypeError, ValueError):
-            return f", but has {value!r} at {list(index)}"
-    return ""
+    # torch can share neither read-only memory nor negative strides.
+    array = np.asarray(array, np.float32 if single else np.float64, order="C")
+    return torch.from_numpy(array if array.flags.carray else array.copy())
 
 
 def large_empty(like: Tensor, *shape: int) -> Tensor:
@@ -104,19 +119,30 @@ def _first_row(bad: Tensor) -> str:
 def check_size(count: int, features: int, name: str) -> None:
     if count > MAX_POINTS:
         raise ValueError(f"{name} has {count:,} rows; the limit is {MAX_POINTS:,}")
-    if not 0 < features <= MAX_FEATURES:
+    if features == 0:
+        raise ValueError(
+            f"{name} has 0 feature(s) (shape=({count}, 0)) while a minimum of 1 is required."
+        )
+    if features > MAX_FEATURES:
         raise ValueError(
             f"{name} has {features:,} features; it needs 1 to {MAX_FEATURES:,}, with a point per row"
         )
 
 
-def check_points(points: Tensor, name: str) -> None:
+def check_points(points: Tensor, name: str, labels: list[Any] | None = None) -> None:
     if not all_finite(points):
-        where = _first_row(~points.isfinite().all(-1))
+        bad = ~points.isfinite()
+        where = _first_row(bad.any(-1))
+        if labels:
+            where += f", column {labels[int(bad[bad.any(-1)][0].nonzero()[0])]!r}"
         raise ValueError(f"{name} has NaN or infinity in {where}; drop or fill such rows")
 
 
 def check_weights(weights: Tensor, name: str, allow_all_zero: bool = False) -> None:
+    if weights.is_cpu and weights.ndim == 1 and len(weights) and weights.dtype in _FLOATS:
+        array = weights.numpy(force=True)
+        if array.min() >= 0 and 0 < float(array.max()) * len(array) < math.inf:
+            return
     bad = ~((weights >= 0) & (weights < math.inf))
     if bad.any():
         raise ValueError(f"{name} must be finite and non-negative, but {_first_row(bad)} is not")

@@ -1,62 +1,35 @@
 """What the classifiers share: labels, priors and the verbs built on log posteriors."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchdensity._runtime.tensors import as_float_tensor, check_points, check_weights, widest_float
+from torchdensity._runtime.arguments import per_point
+from torchdensity._runtime.labels import label_array, loaded_classes, read_labels, saved_classes
+from torchdensity._runtime.tensors import (
+    as_array,
+    as_float_tensor,
+    check_points,
+    check_weights,
+    widest_float,
+)
 from torchdensity._runtime.upstream import is_transformed
 from torchdensity.estimators.base import Estimator, like_input
+from torchdensity.estimators.fitted import on_device
 
 Array = np.ndarray
-
-
-def _label_array(y: Any, count: int) -> Array:
-    if y is None:
-        raise ValueError("a classifier requires y to be passed, but the target y is None")
-    labels = y.numpy(force=True) if isinstance(y, Tensor) else np.asarray(y)
-    if (
-        labels.dtype.kind == "U"
-        and isinstance(y, list | tuple)
-        and not all(isinstance(v, str) for v in y)
-    ):
-        labels = np.array(y, dtype=object)  # NumPy would turn 1 and "1" into one class.
-    labels = labels[:, 0] if labels.shape == (count, 1) else labels
-    if labels.shape != (count,):
-        raise ValueError(
-            f"y must hold one label for each of the {count} rows, got shape {labels.shape}"
-        )
-    return labels
+_CELLS_AT_ONCE = 2**23  # rows times classes
 
 
 def encode_labels(y: Any, data: Tensor) -> dict[str, Any]:
-    """The fitted state for labels of any ordinary type: sorted classes, and each row's code."""
-    labels = _label_array(y, len(data))
-    try:
-        missing = np.flatnonzero((labels != labels) | np.equal(labels, np.array(None)))
-        if len(missing):
-            raise ValueError(f"y is missing (NaN or None) in row {missing[0]}; drop such rows")
-        classes, codes = np.unique(labels, return_inverse=True)
-    except TypeError:
-        raise TypeError(
-            "y mixes labels that cannot be sorted, or has missing ones; use one type"
-        ) from None
-    # Dates and bytes go through text, so that the classes can be saved as JSON.
-    kind = classes.dtype.kind
-    listed = (
-        np.char.decode(classes, "latin-1")
-        if kind == "S"
-        else classes.astype(str)
-        if kind == "M"
-        else classes
-    )
-    return {
-        "targets_": torch.from_numpy(codes).to(data.device, torch.long),
-        "_classes": (classes.astype(np.int64) if kind == "m" else listed).tolist(),
-        "_class_dtype": classes.dtype.str,
-    }
+    """The fitted state for labels of any type: sorted classes, and each row's code."""
+    classes, codes = read_labels(y, len(data))
+    listed, dtype = saved_classes(classes)
+    targets = torch.from_numpy(codes).to(data.device, torch.long)
+    return {"targets_": targets, "_classes": listed, "_class_dtype": dtype}
 
 
 def class_totals(targets: Tensor, weights: Tensor | None, classes: int) -> Tensor:
@@ -66,13 +39,7 @@ def class_totals(targets: Tensor, weights: Tensor | None, classes: int) -> Tenso
 
 
 def _decoded(state: dict[str, Any]) -> Array:
-    dtype, classes = np.dtype(state["_class_dtype"]), state["_classes"]
-    return np.array([c.encode("latin-1") for c in classes] if dtype.kind == "S" else classes, dtype)
-
-
-def _keyed_by_text(priors: Any) -> dict[str, Any]:
-    """A mapping as it is saved: JSON's keys are text."""
-    return {str(key): value for key, value in priors.items()}
+    return loaded_classes(state["_classes"], state["_class_dtype"])
 
 
 def read_priors(priors: Any, state: dict[str, Any], totals: Tensor) -> Tensor:
@@ -80,9 +47,15 @@ def read_priors(priors: Any, state: dict[str, Any], totals: Tensor) -> Tensor:
     if priors is None:
         return totals / totals.sum()
     if hasattr(priors, "items"):
-        priors, classes = dict(priors.items()), _decoded(state).tolist()
-        by_text = _keyed_by_text(priors)
-        values = [priors.get(label, by_text.get(str(label))) for label in classes]
+        priors, labels = dict(priors.items()), _decoded(state)
+        # The keys of a settings file are text, whatever the labels are.
+        by_text, classes = {str(key): value for key, value in priors.items()}, labels.tolist()
+        values = [
+            priors.get(label, priors.get(held, by_text.get(str(label))))
+            for label, held in zip(
+                classes, labels if labels.dtype.kind in "mM" else classes, strict=True
+            )
+        ]
         if None in values or len(priors) != len(classes):
             raise ValueError(f"priors must have exactly the classes {classes} as keys")
         priors = values
@@ -120,7 +93,7 @@ class Classifier(Estimator):
         )
 
     def _saved_parameters(self) -> dict[str, Any]:
-        priors = _keyed_by_text(self.priors) if hasattr(self.priors, "items") else self.priors
+        priors = dict(self.priors.items()) if hasattr(self.priors, "items") else self.priors
         return super()._saved_parameters() | {"priors": priors}
 
     def _label_state(self, y: Any, data: Tensor, weights: Tensor | None) -> dict[str, Any]:
@@ -136,31 +109,57 @@ class Classifier(Estimator):
     def _best_classes(self, X: Any) -> Tensor:
         return self(X).argmax(-1)
 
+    def _in_slices(self, answer: Callable[[Any], Tensor], X: Any) -> Tensor:
+        """``answer(X)`` without gradients, never working on all rows and all classes at once."""
+        query, shape = self._query_points(X)
+        step = max(_CELLS_AT_ONCE // len(self._classes), 1)
+        with torch.set_grad_enabled(False):
+            if is_transformed() or len(query) <= step:
+                result = answer(self._as_query(query))
+            else:
+                self._check_queries(query)  # Here, so that an error counts rows from the start.
+                first = answer(self._as_query(query[:step]))
+                result = first.new_empty(len(query), *first.shape[1:])
+                result[:step] = first
+                for start in range(step, len(query), step):
+                    result[start : start + step] = answer(
+                        self._as_query(query[start : start + step])
+                    )
+        return result if len(shape) == 1 else result.reshape((*shape, *result.shape[1:]))
+
+    def _class_array(self) -> Array:
+        """``classes_``, which callers must not change."""
+        if (classes := self._cache.get("classes")) is None:
+            classes = self._cache["classes"] = self.classes_
+        return classes
+
     def predict_log_proba(self, X: Any) -> Any:
         """Log posteriors without gradients; NumPy unless ``X`` is a tensor."""
-        with torch.no_grad():
-            return like_input(self(X), X)
+        return like_input(self._in_slices(self, X), X)
 
     def predict_proba(self, X: Any) -> Any:
-        with torch.no_grad():
-            return like_input(self(X).exp(), X)
+        """Posteriors, in the order of ``classes_``; NumPy unless ``X`` is a tensor."""
+        return like_input(self._in_slices(self, X).exp_(), X)
 
     def predict(self, X: Any) -> Any:
         """Labels: a tensor if ``X`` is one and the labels are numbers, else NumPy."""
-        with torch.no_grad():
-            codes = self._best_classes(X)
-        classes = self.classes_
+        codes, classes = self._in_slices(self._best_classes, X), self._class_array()
         if isinstance(X, Tensor) and classes.dtype.kind in "biuf":
-            return torch.from_numpy(classes).to(codes.device)[codes]
+            return on_device(torch.from_numpy(classes), codes.device, "classes_")[codes]
         return classes[codes.numpy(force=True)]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The share of rows whose label is predicted."""
-        with torch.no_grad():
-            predicted = self.classes_[self._best_classes(X).numpy(force=True).reshape(-1)]
-        weights = (
-            None
-            if sample_weight is None
-            else as_float_tensor(sample_weight, "sample_weight").numpy(force=True)
+        codes = self._in_slices(self._best_classes, X).cpu().reshape(-1)
+        classes, labels = self._class_array(), label_array(y, len(codes))
+        if len({isinstance(values[0], str) for values in (classes, labels) if len(values)}) > 1:
+            raise ValueError(
+                f"y has labels like {labels[0]!r}, but the classes are like {classes[0]!r}"
+            )
+        weights = per_point(sample_weight, "sample_weight", codes[:, None])
+        if weights is not None:
+            check_weights(weights, "sample_weight")
+        right = classes[codes.numpy()] == labels
+        return float(
+            np.average(right, weights=None if weights is None else as_array(weights.double()))
         )
-        return float(np.average(predicted == _label_array(y, len(predicted)), weights=weights))

@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
@@ -14,7 +13,7 @@ from torchdensity.binning.axes import Axis, all_edges, describe, from_descriptio
 from torchdensity.binning.grid import Grid
 from torchdensity.binning.layout import fitted_axes, grown_axes
 from torchdensity.binning.tally import Heights, Tally, tally_points
-from torchdensity.estimators.base import fitting
+from torchdensity.estimators.base import column_labels, fitting
 from torchdensity.estimators.density import DensityEstimator, one_per_row, sample_shape
 from torchdensity.estimators.growth import Appender
 
@@ -46,6 +45,7 @@ class HistogramDensity(DensityEstimator):
     # NaN or infinity cannot hide from the counting: it spoils the extent, or falls outside.
     _checks_own_values = True
     _tensors = ("_precision", "_cells", "_totals")
+    _rounded = ("_precision",)
     _facts = ("_grid", "n_outside_")
 
     bins: Any
@@ -93,7 +93,7 @@ class HistogramDensity(DensityEstimator):
             self._commit(device, **state, **copies)
             return self
         self._check_features(other.n_features_in_, "other")
-        names = self._feature_names, other._feature_names
+        names = column_labels(self.__dict__), column_labels(other.__dict__)
         if None not in names and names[0] != names[1]:
             raise ValueError(f"other has the columns {names[1]}, but this histogram has {names[0]}")
         axes, own_offsets, offsets = _aligned(self._grid.axes, other._grid.axes)
@@ -154,13 +154,9 @@ class HistogramDensity(DensityEstimator):
     def _dtype(self) -> torch.dtype:
         return torch.promote_types(self._precision.dtype, torch.float32)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        totals = self.__dict__.get("_totals")
-        super()._apply(fn, recurse)
-        # .float() and .half() set the type of the answers; they must not round the totals.
-        if totals is not None and totals.is_floating_point():
-            self._totals = totals.to(self._totals.device, widest_float(self._totals.device))
-        return self
+    def _upgrade(self, version: int, saved: dict[str, Any]) -> None:
+        if isinstance(grid := saved.get("_grid"), Grid):  # Pickles of version 1 hold it as it is.
+            saved["_grid"] = list(map(describe, grid.axes))
 
     def _saved_state(self) -> dict[str, Any]:
         # A copy, because partial_fit adds in place.

@@ -1,0 +1,191 @@
+"""An estimator's fitted state: setting it, moving and casting it, and what is derived from it."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, ClassVar, Self, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from torchdensity._runtime.tensors import widest_float
+from torchdensity._runtime.upstream import is_transformed, revision
+from torchdensity.estimators.settings import NotFittedError, Settings
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+with torch.inference_mode(False):
+    _UNPLACED = torch.empty(0, dtype=torch.float32, device="cpu")
+
+
+def fitting(method: _Method) -> _Method:
+    """Run a method so that the tensors it makes are plain: usable later with or without autograd."""
+
+    @functools.wraps(method)
+    def plain(*args: Any, **kwargs: Any) -> Any:
+        if torch.is_inference_mode_enabled():
+            with torch.inference_mode(False), torch.no_grad():
+                return method(*args, **kwargs)
+        with torch.set_grad_enabled(False):
+            return method(*args, **kwargs)
+
+    return cast(_Method, plain)
+
+
+def map_tensors(change: Callable[[str, Tensor], Any], value: Any, path: str) -> Any:
+    """``value`` with ``change(path, tensor)`` for each tensor in it, through dicts and lists."""
+    if isinstance(value, Tensor):
+        return change(path, value)
+    if isinstance(value, dict):
+        return {key: map_tensors(change, item, f"{path}.{key}") for key, item in value.items()}
+    if isinstance(value, list):
+        return [map_tensors(change, item, f"{path}.{i}") for i, item in enumerate(value)]
+    return value
+
+
+def on_device(tensor: Tensor, device: torch.device, name: str) -> Tensor:
+    """In its own type, unless that is float64 and the device has none."""
+    if tensor.dtype != torch.float64 or widest_float(device) == torch.float64:
+        return tensor.to(device)
+    single = tensor.float()
+    if _overflowed(tensor, single) or (tensor.any() and not single.any()):
+        raise ValueError(
+            f"{device} has no float64, and {name} is beyond float32's range; rescale it"
+        )
+    return single.to(device)
+
+
+def _overflowed(before: Tensor, after: Tensor) -> bool:
+    if after.is_meta or after.element_size() >= before.element_size():
+        return False
+    return bool(after.isinf().sum().cpu() > before.isinf().sum().cpu())
+
+
+class Fitted(Settings):
+    """``fit`` sets all the fitted state at once, last.
+
+    Fitted tensors are not buffers, because DistributedDataParallel would overwrite every rank's
+    with rank 0's. They still follow ``.to()`` and appear in ``state_dict()``.
+    """
+
+    # Attributes that hold a tensor, None, or dicts and lists of tensors and plain values.
+    _tensors: ClassVar[tuple[str, ...]] = ()
+    # Those that .half() and .float() round. Weights, totals, widths and the rest keep their digits.
+    _rounded: ClassVar[tuple[str, ...]] = ("data_",)
+    _facts: ClassVar[tuple[str, ...]] = ()  # attributes that hold plain values
+    _COMMON_FACTS: ClassVar[tuple[str, ...]] = ("n_features_in_",)
+
+    n_features_in_: int
+    _placement: Tensor  # empty; follows .to()
+    _moved: bool
+    _cache: dict[Any, Any]
+
+    def __init__(self, ignored: dict[str, Any] | None = None, /, **parameters: Any) -> None:
+        super().__init__(ignored, _placement=_UNPLACED, _moved=False, _cache={}, **parameters)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return "n_features_in_" in self.__dict__
+
+    def _require_fitted(self) -> None:
+        if "n_features_in_" not in self.__dict__:
+            raise NotFittedError(f"this {type(self).__name__} is not fitted; call fit(X) first")
+
+    @classmethod
+    def _state_names(cls) -> tuple[str, ...]:
+        return (*cls._tensors, *cls._facts, *cls._COMMON_FACTS)
+
+    def _commit(self, device: torch.device, **state: Any) -> None:
+        if device != self._placement.device:
+            state["_placement"] = _placed(self._placement.dtype, device)
+        self.__dict__.update(state, _cache={})
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in self._parameter_defaults() or name in self._state_names():
+            self.__dict__["_cache"] = {}
+
+    def _fitted_tensors(self) -> list[Tensor]:
+        found: list[Tensor] = []
+        for name in self._tensors:
+            if isinstance(value := self.__dict__.get(name), Tensor):
+                found.append(value)
+            elif value is not None:
+                map_tensors(lambda _, tensor: found.append(tensor), value, name)
+        return found
+
+    def _remember(self, key: Hashable, value: Any) -> None:
+        """Keep something derived from the model, until its state or an argument changes."""
+        self._cache[key] = (value, [(t, revision(t)) for t in self._fitted_tensors()])
+
+    def _recall(self, key: Hashable) -> Any:
+        """What ``_remember`` kept, or None."""
+        entry = self._cache.get(key)
+        if entry is None:
+            return None
+        for tensor, stamp in entry[1]:
+            if revision(tensor) != stamp or tensor.requires_grad:
+                return None
+        return entry[0]
+
+    def _cached(self, key: Hashable, build: Callable[[bool], Any]) -> Any:
+        """``build(True)``, kept until the model changes, or ``build(False)`` if that is unsafe."""
+        if is_transformed() or (self._parameters and self._is_training()):
+            return build(False)
+        if (value := self._recall(key)) is not None:
+            return value
+        for tensor in self._fitted_tensors():
+            if tensor.requires_grad or tensor.is_inference():
+                return build(False)
+        value = _built(build)
+        self._remember(key, value)
+        return value
+
+    def _is_training(self) -> bool:
+        """Whether an optimiser could be changing the model."""
+        for parameter in self._parameters.values():  # noqa: SIM110 (any() takes four times as long)
+            if parameter is not None:
+                return True
+        return False
+
+    @fitting
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        device = fn(self._placement.float()).device
+
+        def follow(path: str, tensor: Tensor) -> Tensor:
+            if tensor.dtype == torch.float64 != widest_float(device):
+                tensor = on_device(tensor, device, path)
+            dtype = fn(tensor.new_empty(0)).dtype
+            rounds = dtype != tensor.dtype and not (
+                tensor.is_floating_point() and dtype.itemsize > tensor.itemsize
+            )
+            if not rounds:
+                return fn(tensor)
+            if path.partition(".")[0] in self._rounded and not _overflowed(
+                tensor, result := fn(tensor)
+            ):
+                return result
+            return tensor.to(device)
+
+        state = {
+            n: map_tensors(follow, v, n) for n, v in self.__dict__.items() if n in self._tensors
+        }
+        buffers = {name: map_tensors(follow, t, name) for name, t in self._buffers.items()}
+        placement = fn(_within_reach(self._placement, device))
+        super()._apply(lambda tensor: fn(_within_reach(tensor, device)), recurse)
+        self._buffers.update(buffers)
+        self._moved |= device != self._placement.device
+        self.__dict__.update(state, _placement=placement, _cache={})
+        return self
+
+
+@fitting
+def _built(build: Callable[[bool], Any]) -> Any:
+    return build(True)
+
+
+def _within_reach(tensor: Tensor, device: torch.device) -> Tensor:
+    return tensor.to(widest_float(device)) if tensor.dtype == torch.float64 else tensor
+
+
+def _placed(dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty(
+        0, dtype=widest_float(device) if dtype == torch.float64 else dtype, device=device
+    )
