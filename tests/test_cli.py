@@ -16,6 +16,7 @@ from brute_force import log_density
 from fixtures.command import refused, run
 from fixtures.make_models import DIRECTIONS, LABELS, MODELS, POINTS, WEIGHTS
 
+from torchdensity._runtime import loops
 from torchdensity.cli.options import ESTIMATORS
 from torchdensity.serialization import load
 
@@ -227,3 +228,15 @@ def test_help_imports_nothing_heavy():
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "--bandwidth" in result.stdout and "click" in imported
     assert not imported & {"torch", "numpy", "pyarrow", "matplotlib"}
+
+
+def test_compile_takes_the_chosen_loops(monkeypatch):
+    compiled = []
+    monkeypatch.setattr(loops, "is_compiled", lambda _: False)
+    monkeypatch.setattr(loops, "compile_now", compiled.append)
+    run("compile --kernel Gaussian --dtype float32")
+    variants = {part for each in compiled for part in each.variant}
+    assert "gaussian" in variants and "tophat" not in variants
+    assert {each.dtype for each in compiled} == {torch.float32}
+    assert any(each.module.endswith("nearest") for each in compiled)
+    assert "kernel" in refused("compile --kernel bell")

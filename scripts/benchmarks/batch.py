@@ -24,11 +24,13 @@ from torchdensity.serialization import load, save
 _PIECE = 1_000_000
 # A child's ru_maxrss starts from its parent's, so the child reads its own peak from Linux.
 _REPORT_PEAK = """
-import atexit, pathlib
+import pathlib
 from torchdensity.cli import main
 status = pathlib.Path("/proc/self/status")
-atexit.register(lambda: print(status.read_text().split("VmHWM:")[1].split()[0]))
-main()
+try:
+    main()
+finally:
+    print(status.read_text().split("VmHWM:")[1].split()[0])
 """
 
 

@@ -1,130 +1,149 @@
-"""Finding columns by name or by content, and reading them as points."""
+"""Which columns are the features, and reading them as points."""
 
-import difflib
 import re
-import unicodedata
-from collections import defaultdict
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 
 import numpy as np
-import pyarrow as pa
 
 from torchdensity.cli import cells
-from torchdensity.cli.cells import Array
-from torchdensity.cli.messages import listed, note, quoted
-from torchdensity.cli.sources import Source
+from torchdensity.cli.cells import Array, BadCell
+from torchdensity.cli.messages import folded, listed, note, quoted
+from torchdensity.cli.table import Batch, Table
 
 # How pandas and R save row numbers, which are no feature.
 _ROW_INDEX = re.compile(r"|Unnamed: 0|__index_level_\d+__")
+_IDENTIFIER = re.compile(
+    r"(?i:(.*[\W_])?(id|idx|index|key|uid)|id[\W_].*|row[\W_]?(id|no|num|number|names?)?)"
+    r"|.*[a-z](Id|ID)"
+)
+_ELEMENT = re.compile(r"(.*)\[\d+\]", re.DOTALL)
 
 
-def _folded(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+def _is_identifier(name: str, batch: Batch, column: int) -> bool:
+    """Distinct whole numbers under a name that says so, or a count of the rows."""
+    with suppress(BadCell):
+        values = cells.numbers(batch.cells[column], batch.part.notation)
+        values = values[~np.isnan(values)]
+        if len(values) < 2 or (values % 1).any():
+            return False
+        if _IDENTIFIER.fullmatch(name):
+            return len(np.unique(values)) > 0.9 * len(values)
+        return len(values) >= (20 if values[0] in (0, 1) else 1000) and (np.diff(values) == 1).all()
+    return False
 
 
-def find_columns(source: Source, wanted: list[str], role: str) -> list[int]:
-    """Positions by name, whatever the case and padding; an exact spelling settles a tie."""
-    positions = defaultdict(list)
-    for position, name in enumerate(source.names):
-        positions[_folded(name)].append(position)
-    found: dict[int, str] = {}
-    for name in wanted:
-        matches = positions.get(_folded(name), [])
-        matches = [match for match in matches if source.names[match] == name] or matches
-        if not matches:
-            raise ValueError(_absent(source, name, role))
-        if len(matches) > 1:
-            raise ValueError(
-                f"{source.path} has {len(matches)} columns named {quoted(name)}; rename all but one"
-            )
-        if matches[0] in found:
-            raise ValueError(f"column {quoted(source.names[matches[0]])} is named twice {role}")
-        found[matches[0]] = name
-    return list(found)
-
-
-def _absent(source: Source, name: str, role: str) -> str:
-    text = f"{source.path} has no column {quoted(name)}, named {role}; "
-    if not source.named:
-        return text + f"it has no header, so its columns are called 1 to {len(source.names)}"
-    text += f"it has {listed(source.names)}. "
-    if close := difflib.get_close_matches(name, source.names, 1, cutoff=0.8):
-        return text + f"Did you mean {quoted(close[0])}?"
-    return text + "If that is not its header, pass --skip-rows or --separator"
-
-
-def numeric_columns(source: Source, taken: Collection[int] = ()) -> list[int]:
-    """The columns in which half the filled cells are numbers; a stray word is then an error."""
-    free = [
-        column
-        for column, name in enumerate(source.names)
-        if column not in taken and not _ROW_INDEX.fullmatch(name)
-    ]
-    text = [column for column in free if cells.is_text(source.types[column])]
+def _mostly_numbers(table: Table, text: list[int]) -> list[int]:
+    """The text columns in which half the filled cells are numbers; a stray word is then an error."""
     tallies = {column: np.zeros(2, np.int64) for column in text}
-    for _, batch in source.batches(text) if text else ():
+    for batch in table.batches(text) if text else ():
         for column in text:
-            tallies[column] += cells.count_numbers(batch[column], source.notation)
-    worded = {c for c, (numbers, filled) in tallies.items() if 2 * numbers >= filled > 0}
-    chosen = [c for c in free if c in worded or cells.is_number(source.types[c])]
-    if not chosen and text and not any(filled for _, filled in tallies.values()):
-        raise ValueError(f"{source.path} has a header but no values under it")
-    if not chosen:
-        raise ValueError(
-            f"{source.path} has no numbers under {listed(source.names)}. "
-            "If that is not its header, pass --skip-rows or --separator"
-        )
-    note(f"Using the numeric columns {listed(source.names[column] for column in chosen)}.")
-    if unused := sorted(set(range(len(source.names))) - {*chosen, *taken}):
-        note(f"Not using {listed(source.names[column] for column in unused)}.")
+            with batch.reading(column) as given:
+                tallies[column] += cells.count_numbers(given, batch.part.notation)
+    if (
+        text
+        and all(map(cells.is_text, table.types))
+        and not any(filled for _, filled in tallies.values())
+    ):
+        raise ValueError(f"{table} has a header but no values under it")
     for column, (numbers, filled) in tallies.items():
-        if numbers and column not in worded:
+        if 0 < 2 * numbers < filled:
             note(
-                f"Column {quoted(source.names[column])} is taken for text: only {numbers:,} of its "
+                f"Column {quoted(table.names[column])} is taken for text: only {numbers:,} of its "
                 f"{filled:,} values are numbers. Name it in --columns to find the others."
             )
+    return [column for column, (numbers, filled) in tallies.items() if 2 * numbers >= filled > 0]
+
+
+def numeric_columns(table: Table, taken: Collection[int] = (), needed: int = 1) -> list[int]:
+    """The columns of numbers, less identifiers while ``needed`` remain; or else those of lists."""
+    names = table.names
+    for part in table.parts[1:]:
+        if extra := set(map(folded, part.names)) - set(map(folded, names)):
+            raise ValueError(
+                f"{part.path} has the columns {listed(sorted(extra))}, which "
+                f"{table.parts[0].path} lacks; name the features with --columns"
+            )
+    free = [c for c, name in enumerate(names) if c not in taken and not _ROW_INDEX.fullmatch(name)]
+    worded = set(_mostly_numbers(table, [c for c in free if cells.is_text(table.types[c])]))
+    chosen = [c for c in free if c in worded or cells.is_number(table.types[c])]
+    vectors = [c for c in free if cells.is_vector(table.types[c])]
+    if table.named and chosen:
+        first = next(table.batches(chosen))
+        identifiers = [c for c in chosen if _is_identifier(names[c], first, c)]
+        if identifiers and (vectors or len(chosen) - len(identifiers) >= needed):
+            chosen = [c for c in chosen if c not in identifiers]
+            shown = listed(names[c] for c in identifiers)
+            note(f"Taking {shown} for row identifiers; --columns says otherwise.")
+    if not (chosen := chosen or vectors):
+        raise ValueError(
+            f"{table} has no numbers under {listed(names[c] for c in free or range(len(names)))}. "
+            "If that is not its header, pass --skip-rows or --separator"
+        )
+    note(f"Using the numeric columns {listed(names[column] for column in chosen)}.")
+    if unused := sorted(set(range(len(names))) - {*chosen, *taken}):
+        note(f"Not using {listed(names[column] for column in unused)}.")
     return chosen
 
 
-def model_columns(source: Source, model: Any, given: list[str], kept: list[int]) -> list[int]:
-    """The columns that stand for a model's features, in its order."""
-    names, count = getattr(model, "feature_names_in_", None), model.n_features_in_
+def feature_names(table: Table, columns: list[int]) -> list[str]:
+    """A column of lists gives the features ``name[0]``, ``name[1]`` and so on."""
+    return [
+        f"{table.names[c]}[{index}]" if cells.is_vector(table.types[c]) else table.names[c]
+        for c in columns
+        for index in range(table.width(c))
+    ]
+
+
+def _column_names(table: Table, features: Sequence[str]) -> list[str]:
+    """The reverse of ``feature_names``."""
+    lists = {folded(n) for n, t in zip(table.names, table.types, strict=True) if cells.is_vector(t)}
+    wanted = dict.fromkeys(
+        match[1] if (match := _ELEMENT.fullmatch(name)) and folded(match[1]) in lists else name
+        for name in features
+    )
+    return list(wanted)
+
+
+def model_columns(
+    table: Table,
+    names: list[str] | None,
+    count: int,
+    given: Sequence[str],
+    kept: Collection[int],
+    excluded: Collection[int],
+) -> list[int]:
+    """The columns that stand for a model's ``count`` features, in its order."""
+    everything = [column for column in range(len(table.names)) if column not in excluded]
     if given:
-        columns = find_columns(source, given, "in --columns")
-    elif names is not None and source.named:
-        columns = find_columns(source, list(names), "by the model (--columns names others)")
-    elif source.named:
-        columns = numeric_columns(source)
-        columns = [c for c in columns if c not in kept] if len(columns) > count else columns
+        columns = table.find(given, "in --columns")
+    elif names is not None and table.named:
+        columns = table.find(_column_names(table, names), "by the model (--columns names others)")
+    elif not table.named and len(everything) <= count:
+        columns = everything
     else:
-        columns = list(range(len(source.names)))
-        if names is not None and len(columns) == count:
-            note(f"{source.path} has no column names; reading its columns as {listed(names)}.")
-    if len(columns) != count:
+        columns = numeric_columns(table, excluded, count)
+        columns = [c for c in columns if c not in kept] if len(columns) > count else columns
+    columns = [column for column in columns if column not in excluded]
+    if (found := sum(map(table.width, columns))) != count:
         raise ValueError(
-            f"the model has {count} features, not the {len(columns)} of "
-            f"{listed(source.names[column] for column in columns)}; choose {count} with --columns"
+            f"the model has {count} features, not the {found} of "
+            f"{listed(table.names[column] for column in columns)} in {table.parts[0].path}; "
+            f"choose {count} with --columns"
         )
+    if names is not None and not given and not table.named:
+        note(f"{table} has no column names; reading its columns as {listed(names)}.")
     return columns
 
 
-def read_points(
-    source: Source, batch: dict[int, Any], first_row: int, columns: list[int], dtype: str | None
-) -> tuple[Array, Array]:
+def read_points(batch: Batch, columns: list[int], dtype: str | None) -> tuple[Array, Array]:
     """(M, D) points, and which rows have no missing value."""
-    try:
-        values = [
-            cells.numbers(batch[column], source.names[column], first_row, source.notation)
-            for column in columns
-        ]
-    except (ValueError, pa.ArrowException) as error:
-        raise ValueError(f"{source.path}: {error}") from None
+    values = [batch.numbers(column) for column in columns]
     complete = np.ones(len(values[0]), bool)
-    for column in values:
-        complete &= ~np.isnan(column)
+    for block in values:
+        complete &= ~np.isnan(block[:, 0] if block.shape[1] == 1 else block.max(1))
     try:
         with np.errstate(over="raise"):
-            return np.stack(values, axis=1, dtype=dtype), complete
+            return np.concatenate(values, axis=1, dtype=dtype), complete
     except FloatingPointError:
-        raise ValueError(f"{source.path} has a number too large for --dtype {dtype}") from None
+        raise ValueError(f"{batch.part.path} has a number too large for --dtype {dtype}") from None

@@ -1,6 +1,7 @@
 """The commands and their help. Each imports its work when it runs."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +11,45 @@ from torchdensity.cli import options
 from torchdensity.cli.messages import plain_reports
 
 
+def _check_output(out: Path, inputs: list[Path]) -> None:
+    for given in inputs:
+        if out.exists() and given.samefile(out):
+            raise click.UsageError(f"--out {out} is also an input; choose another name")
+        if options.PART_NAME.search(out.name) and given.resolve() in out.resolve().parents:
+            raise click.UsageError(
+                f"--out {out} would be read as a part of {given}; put it elsewhere"
+            )
+
+
 class _Command(click.Command):
-    def invoke(self, ctx: click.Context) -> Any:
-        out = ctx.params["out"]
-        for name in ("table", "model", "config"):
-            given = ctx.params.get(name)
-            if given is not None and os.path.exists(out) and given.samefile(out):
-                raise click.UsageError(f"--out {out} is also an input; choose another name", ctx)
+    def invoke(self, ctx: click.Context) -> None:
+        inputs = [*ctx.params.get("table", ()), *map(ctx.params.get, ("model", "image", "config"))]
+        if "out" in ctx.params:
+            _check_output(ctx.params["out"], [path for path in inputs if path is not None])
         if self.name != "score" and "LOCAL_RANK" in os.environ and os.getenv("WORLD_SIZE") != "1":
             raise click.ClickException(f"only score runs under torchrun; run {self.name} directly")
-        del ctx.params["config"]
+        ctx.params.pop("config", None)
         with plain_reports():
-            return super().invoke(ctx)
+            super().invoke(ctx)
+
+
+def _taken(given: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    return {name: given.pop(name) for name in names if name in given}
+
+
+def _grouped(given: dict[str, Any]) -> dict[str, Any]:
+    """A table command's options, with those that belong together made into one value."""
+    from torchdensity.cli.table import Reading
+    from torchdensity.cli.text_layout import TextOptions
+
+    text = TextOptions(**_taken(given, TextOptions._fields))
+    given["reading"] = Reading(given.pop("table"), given.pop("dtype"), given.pop("missing"), text)
+    given["names"] = options.Names(**_taken(given, options.Names._fields))
+    if "settings" in given:
+        flags = _taken(given, options.ARGUMENT_HELP).items()
+        arguments = {name: options.read_value(value) for name, value in flags if value is not None}
+        given["arguments"] = arguments | given.pop("settings")
+    return given
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -29,16 +57,15 @@ class _Command(click.Command):
 def commands() -> None:
     """Fit densities, classifiers and clusterings to tables, and score other tables with them.
 
-    Tables are CSV, TSV, Parquet or .npy files.
+    A table is a CSV, TSV, Parquet or .npy file, several of them, or a folder of them.
     """
 
 
 _features = options.names_option("--columns", "The features.  [default: the numeric columns]")
-_weight = click.option("--weight", metavar="COLUMN", help="A column of row weights.")
 
 
 @commands.command(cls=_Command)
-@click.argument("table", type=options.INPUT)
+@options.table_argument
 @click.option("--out", type=options.OUTPUT, required=True, help="The model file to write.")
 @click.option(
     "--estimator",
@@ -46,8 +73,7 @@ _weight = click.option("--weight", metavar="COLUMN", help="A column of row weigh
     help="What to fit.  [default: kde, or kde-classifier with --label]",
 )
 @_features
-@click.option("--label", metavar="COLUMN", help="The column of classes, for a classifier.")
-@_weight
+@options.role_options(*options.ROLES)
 @options.argument_options(*options.ARGUMENT_HELP)
 @options.device_option
 @options.table_options
@@ -59,14 +85,19 @@ def fit(**given: Any) -> None:
     """
     from torchdensity.cli import fitting
 
-    fitting.fit(**given)
+    fitting.fit(**_grouped(given))
 
 
 @commands.command(cls=_Command)
 @click.argument("model", type=options.INPUT)
-@click.argument("table", type=options.INPUT)
+@options.table_argument
 @options.result_options
 @click.option("--p-value", is_flag=True, help="Add each row's outlier p-value.")
+@click.option(
+    "--probabilities/--no-probabilities",
+    default=True,
+    help="Classifiers: whether to write a column for each class.  [default: yes]",
+)
 @options.names_option("--columns", "The features, in the model's order.  [default: by name]")
 @click.option("--batch-rows", type=click.IntRange(min=1), help="Rows to score at a time.")
 @click.option(
@@ -84,16 +115,17 @@ def score(**given: Any) -> None:
 
     A row with a missing value gets an empty score. Under torchrun, the processes share the rows.
     """
-    from torchdensity.cli import scoring
+    from torchdensity.cli import answers, scoring
 
-    scoring.score(**given)
+    request = answers.Request(**_taken(given, answers.Request._fields))
+    scoring.score(request=request, **_grouped(given))
 
 
 @commands.command(cls=_Command)
-@click.argument("table", type=options.INPUT)
+@options.table_argument
 @options.result_options
 @_features
-@_weight
+@options.role_options("weight")
 @options.argument_options(
     "bandwidth",
     "kernel",
@@ -114,7 +146,7 @@ def cluster(**given: Any) -> None:
     """
     from torchdensity.cli import fitting
 
-    fitting.cluster(**given)
+    fitting.cluster(**_grouped(given))
 
 
 @commands.command(cls=_Command)
@@ -129,3 +161,20 @@ def plot(model: Path, out: Path, title: str | None, dpi: int, device: str | None
     from torchdensity.cli import drawing
 
     drawing.draw(model, out, title, dpi, device)
+
+
+@commands.command("compile", cls=_Command)
+@options.names_option("--kernel", "Only these kernels, such as gaussian.  [default: all]")
+@click.option(
+    "--dtype",
+    type=click.Choice(["float32", "float64"], case_sensitive=False),
+    help="Only this float type.  [default: both]",
+)
+def compile_loops(kernel: list[str], dtype: str | None) -> None:
+    """Compile the CPU loops now, so that no later call waits for them.
+
+    Run it once after installing, or while building a container.
+    """
+    from torchdensity.cli import compiling
+
+    compiling.compile_loops(kernel, dtype)

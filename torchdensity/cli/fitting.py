@@ -1,137 +1,63 @@
-"""The ``fit`` and ``cluster`` commands, which hold their table's chosen columns in memory."""
+"""The ``fit`` and ``cluster`` commands."""
 
 import inspect
-import sys
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from torchdensity._runtime.progress import progress_bar
-from torchdensity._runtime.tensors import check_size
-from torchdensity.cli import cells
 from torchdensity.cli.cells import Array
-from torchdensity.cli.columns import find_columns, numeric_columns, read_points
-from torchdensity.cli.messages import counted, listed, note, quoted
-from torchdensity.cli.models import build, is_classifier, take_arguments
-from torchdensity.cli.results import report, result_schema
+from torchdensity.cli.messages import counted, note
+from torchdensity.cli.models import build, offers
+from torchdensity.cli.options import ROLES, Names
+from torchdensity.cli.results import among_nulls, report, result_schema
 from torchdensity.cli.sinks import result_table
-from torchdensity.cli.sources import Source, open_table
+from torchdensity.cli.table import Reading, Table
+from torchdensity.cli.training import read_training
 from torchdensity.serialization import check_destination, save
 
-
-class _Roles(NamedTuple):
-    """Positions of columns; there is at most one label and one weight."""
-
-    features: list[int]
-    label: list[int]
-    weight: list[int]
+# Beyond this many features, naming them through a table would copy an embedding bank twice over.
+_MOST_TABLE_COLUMNS = 100
 
 
-class _NamedPoints:
-    """An array that shows an estimator its column names, with no copy."""
-
-    def __init__(self, points: Array, names: list[str]) -> None:
-        self._points, self.column_names = points, names
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.array(self._points, dtype, copy=True) if copy else np.asarray(self._points, dtype)
-
-
-def _find_roles(
-    source: Source, columns: list[str], label: str | None, weight: str | None, kept: list[int]
-) -> _Roles:
-    labels = find_columns(source, [label] if label else [], "in --label")
-    weights = find_columns(source, [weight] if weight else [], "in --weight")
-    features = find_columns(source, columns, "in --columns")
-    if labels and labels[0] in features:
-        raise ValueError(f"column {label!r} is in both --label and --columns; choose one")
-    features = features or numeric_columns(source, {*labels, *weights, *kept})
-    # A model finds its features by name, so each name must be the only one of its kind.
-    find_columns(source, [source.names[column] for column in features], "as a feature")
-    check_size(source.row_count or 0, len(features), str(source.path))
-    return _Roles(features, labels, weights)
+def _check_roles(model: Any, estimator: str, names: Names) -> None:
+    classifies = offers(model, "predict_proba")
+    if classifies and not names.label:
+        raise ValueError(f"the estimator {estimator} needs --label, the column of classes")
+    if names.label and not classifies:
+        raise ValueError(f"--label needs knn-classifier or kde-classifier, not {estimator}")
+    for role, (argument, *_) in ROLES.items():
+        if names.of(role) and argument not in inspect.signature(model.fit).parameters:
+            raise ValueError(f"the estimator {estimator} takes no --{role}")
 
 
-def _read_labels(source: Source, column: int, pieces: list[Any]) -> Any:
-    whole = pa.chunked_array([c for piece in pieces for c in piece.chunks], source.types[column])
-    labels = cells.labels(whole, source.names[column], source.notation)
-    if cells.is_text(labels.type):
-        spellings: dict[str, str] = {}
-        for label in pc.unique(labels).drop_null().to_pylist():
-            if (other := spellings.setdefault(label.casefold(), label)) != label:
-                note(f"Warning: {listed([other, label])} are counted as different classes.")
-    return labels
-
-
-def _fit(model: Any, source: Source, roles: _Roles, dtype: str | None) -> Array:
+def _fit(model: Any, table: Table, names: Names, dtype: str | None) -> Array:
     """Fit the rows that have no missing value, and say which those are."""
-    blocks, masks, weights, labels = [], [], [], []
-    with progress_bar(sys.stderr.isatty(), "read", "rows", source.row_count) as bar:
-        for first_row, batch in source.batches(roles.features + roles.label + roles.weight):
-            points, complete = read_points(source, batch, first_row, roles.features, dtype)
-            if roles.weight:
-                values, weighted = read_points(source, batch, first_row, roles.weight, dtype)
-                if (values < 0).any():
-                    raise ValueError(
-                        f"{source.path}: row {first_row + int((values < 0).argmax()):,}, column "
-                        f"{quoted(source.names[roles.weight[0]])}: a weight cannot be negative"
-                    )
-                weights.append(values[:, 0])
-                complete &= weighted
-            labels += [batch[column] for column in roles.label]
-            blocks.append(points)
-            masks.append(complete)
-            bar.update(len(points))
-    points, complete = np.concatenate(blocks), np.concatenate(masks)
-    blocks.clear()
-    extras: dict[str, Any] = {}
-    if roles.label:
-        classes = _read_labels(source, roles.label[0], labels)
-        complete &= classes.is_valid().to_numpy()
-        extras["y"] = classes.filter(complete).to_numpy()
-    if roles.weight:
-        extras["sample_weight"] = np.concatenate(weights)[complete].astype(points.dtype)
-    names = [source.names[column] for column in roles.features]
-    if not complete.any():
-        empty = [name for name, gaps in zip(names, np.isnan(points).T, strict=True) if gaps.all()]
-        cause = f"; there is none in {listed(empty)}" if empty and len(points) else ""
-        raise ValueError(f"{source.path} has no row with a value in every column used{cause}")
-    points = points if complete.all() else points[complete]
-    model.fit(_NamedPoints(points, names) if source.named else points, **extras)
+    points, titles, arguments, complete = read_training(table, names, dtype)
+    if titles is not None and len(titles) <= _MOST_TABLE_COLUMNS:
+        model.fit(pa.table(list(points.T), titles), **arguments)
+    else:
+        model.fit(points, **arguments)._feature_names = titles
     return complete
 
 
-def _check_roles(model: Any, estimator: str, label: str | None, weight: str | None) -> None:
-    if is_classifier(model) and not label:
-        raise ValueError(f"the estimator {estimator} needs --label, the column of classes")
-    if label and not is_classifier(model):
-        raise ValueError(f"--label needs knn-classifier or kde-classifier, not {estimator}")
-    if weight and "sample_weight" not in inspect.signature(model.fit).parameters:
-        raise ValueError(f"the estimator {estimator} takes no --weight")
-
-
 def fit(
-    table: Path,
+    reading: Reading,
     out: Path,
     estimator: str | None,
-    columns: list[str],
-    label: str | None,
-    weight: str | None,
+    names: Names,
+    arguments: Mapping[str, Any],
     device: str | None,
-    dtype: str | None,
-    **options: Any,
 ) -> None:
     if out.suffix.lower() in (".csv", ".tsv", ".parquet", ".npy"):
         raise ValueError(f"--out {out} is named like a table; fit writes a .safetensors model")
-    estimator = estimator or ("kde-classifier" if label else "kde")
-    model = build(estimator, take_arguments(options), device)
-    _check_roles(model, estimator, label, weight)
+    estimator = estimator or ("kde-classifier" if names.label else "kde")
+    model = build(estimator, arguments, device)
+    _check_roles(model, estimator, names)
     check_destination(out)
-    source = open_table(table, **options)
-    complete = _fit(model, source, _find_roles(source, columns, label, weight, []), dtype)
+    complete = _fit(model, reading.open(names.every()), names, reading.dtype)
     save(model, out)
     if left_out := int((~complete).sum()):
         note(f"Left out {counted(left_out, 'row')} with a missing value.")
@@ -140,35 +66,28 @@ def fit(
 
 
 def cluster(
-    table: Path,
-    out: Path,
-    columns: list[str],
-    keep: list[str],
-    weight: str | None,
-    device: str | None,
-    dtype: str | None,
-    **options: Any,
+    reading: Reading, out: Path, names: Names, arguments: Mapping[str, Any], device: str | None
 ) -> None:
-    model = build("mean-shift", take_arguments(options), device)
-    source = open_table(table, **options)
-    kept = find_columns(source, keep, "in --keep")
-    with result_table(out, result_schema(source, kept, [pa.field("cluster", pa.int64())])) as write:
-        complete = _fit(model, source, _find_roles(source, columns, None, weight, kept), dtype)
-        labels = np.zeros(len(complete), np.int64)
-        labels[complete] = model.labels_.tolist()
-        answers = pa.array(labels, mask=~complete)
+    model: Any = build("mean-shift", arguments, device)
+    table, schema = reading.open(names.every()), pa.schema({"cluster": pa.int64()})
+    kept = table.find(names.keep, "in --keep")
+    with result_table(out, result_schema(table, kept, schema)) as write:
+        complete = _fit(model, table, names, reading.dtype)
+        labels = among_nulls(pa.table([model.labels_.tolist()], schema=schema), complete).column(0)
         if not kept:
-            write([answers])
-        for first_row, batch in source.batches(kept) if kept else ():
-            copied = [batch[column] for column in kept]
-            write([*copied, answers.slice(first_row - 1, len(copied[0]))])
+            write([labels])
+        for batch in table.batches(kept) if kept else ():
+            count = len(batch.cells[kept[0]])
+            write([*(batch.cells[column] for column in kept), labels[:count]])
+            labels = labels[count:]
     _describe(model)
-    report(source, out, len(complete), int((~complete).sum()))
+    report(table, out, len(complete), int((~complete).sum()))
 
 
 def _describe(model: Any) -> None:
-    bandwidth = getattr(model, "bandwidth_", None)
-    if bandwidth is not None and hasattr(bandwidth, "tolist"):
+    if offers(model, "summary"):
+        note(str(model.summary()))
+    elif hasattr(bandwidth := getattr(model, "bandwidth_", None), "tolist"):
         values = np.array(bandwidth.tolist())
         text = np.array2string(
             values, separator=", ", threshold=12, formatter={"all": "{:.4g}".format}

@@ -1,6 +1,7 @@
 """What the command says, all of it on stderr."""
 
 import sys
+import unicodedata
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -14,6 +15,11 @@ def note(text: str) -> None:
     from tqdm import tqdm
 
     tqdm.write(text, file=sys.stderr)
+
+
+def folded(name: str) -> str:
+    """The same for spellings that differ only in case, padding or encoding."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
 def quoted(text: str) -> str:

@@ -3,11 +3,12 @@
 import csv
 import difflib
 import json
+import re
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 
@@ -16,6 +17,8 @@ from torchdensity.cli.messages import listed
 Decorator = Callable[[Any], Any]
 
 INPUT = click.Path(exists=True, dir_okay=False, path_type=Path)
+TABLE = click.Path(exists=True, path_type=Path)
+PART_NAME = re.compile(r"\.(parquet|pq|npy|(csv|tsv)(\.(gz|bz2|zst))?)$", re.IGNORECASE)
 OUTPUT = click.Path(dir_okay=False, path_type=Path)
 MAX_CONFIG_BYTES = 2**20
 
@@ -52,6 +55,40 @@ ARGUMENT_HELP = {
     "cluster_all": "Mean shift: false labels points far from every mode -1.",
     "max_iter": "Mean shift: most steps.",
 }
+
+
+class Role(NamedTuple):
+    """A column that is passed to ``fit`` beside the features."""
+
+    argument: str
+    holds_labels: bool
+    help: str
+
+
+ROLES = {
+    "label": Role("y", True, "The column of classes, for a classifier."),
+    "weight": Role("sample_weight", False, "A column of row weights."),
+    "counts": Role("counts", False, "A column that says how many times each row was seen."),
+    "groups": Role("groups", True, "A column whose equal values mark rows that belong together."),
+}
+
+
+class Names(NamedTuple):
+    """The columns that the options name."""
+
+    columns: Sequence[str] = ()
+    exclude: Sequence[str] = ()
+    keep: Sequence[str] = ()
+    label: Sequence[str] = ()
+    weight: Sequence[str] = ()
+    counts: Sequence[str] = ()
+    groups: Sequence[str] = ()
+
+    def of(self, option: str) -> Sequence[str]:
+        return getattr(self, option)
+
+    def every(self) -> list[str]:
+        return [name for names in self for name in names]
 
 
 def read_value(value: Any) -> Any:
@@ -112,6 +149,10 @@ def _read_config(context: click.Context, option: click.Parameter, path: Path | N
             raise click.BadParameter(f"{path} sets {key!r} twice")
         if parameter.multiple:
             context.meta["settings"] = value if isinstance(value, list) else [value]
+        elif parameter.nargs == -1:
+            defaults[str(parameter.name)] = list(
+                map(str, value if type(value) is list else [value])
+            )
         elif parameter.type is click.UNPROCESSED:
             defaults[str(parameter.name)] = value
         elif isinstance(value, list | dict):
@@ -135,6 +176,20 @@ def together(*decorators: Decorator) -> Decorator:
 def names_option(flag: str, help: str) -> Decorator:
     return click.option(
         flag, type=click.UNPROCESSED, metavar="A,B,...", callback=_read_names, help=help
+    )
+
+
+def role_options(*roles: str) -> Decorator:
+    return together(
+        *(
+            click.option(
+                f"--{role}",
+                metavar="COLUMN",
+                callback=lambda context, option, name: [name] if name else [],
+                help=ROLES[role].help,
+            )
+            for role in roles
+        )
     )
 
 
@@ -171,7 +226,10 @@ device_option = click.option(
     "--device", help="cpu, cuda, cuda:1, ...  [default: cuda if there is one]"
 )
 
+table_argument = click.argument("table", type=TABLE, nargs=-1, required=True)
+
 table_options = together(
+    names_option("--exclude", "Columns that are not features."),
     click.option(
         "--dtype",
         type=click.Choice(["float32", "float64"], case_sensitive=False),
@@ -196,6 +254,11 @@ table_options = together(
     click.option("--encoding", default="utf-8", show_default=True, help="Text files: encoding."),
     click.option(
         "--drop-empty-rows", is_flag=True, help="Text files: skip rows whose cells are all empty."
+    ),
+    click.option(
+        "--trust-quotes",
+        is_flag=True,
+        help="Text files: read a quoted cell whole even if its lines look like rows.",
     ),
     click.option("--missing", help="One more cell value that means missing, such as -999."),
 )

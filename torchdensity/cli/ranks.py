@@ -1,15 +1,17 @@
 """Scoring under torchrun. Rank 0 reads and writes, and every rank scores a part of each batch."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 
+import numpy as np
+import pyarrow as pa
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
-from torchdensity.cli.models import Scorer
+from torchdensity.cli.answers import Scorer
+from torchdensity.cli.cells import Array
 from torchdensity.distributed.peers import Peers, RankError
 
 
@@ -18,48 +20,38 @@ def launched() -> bool:
 
 
 class Team:
-    def __init__(self, scorer: Scorer, device: torch.device) -> None:
-        self._scorer, self._device, self._peers = scorer, device, Peers()
+    def __init__(self, scorer: Scorer) -> None:
+        self._scorer, self._peers = scorer, Peers()
         self.leads = self._peers.rank == 0
         self._scoring = False  # stays set if a batch fails, when the others no longer listen
 
-    def share(self, points: Tensor) -> Tensor:
+    def share(self, points: Array) -> pa.Table:
         """On rank 0: the scorer's answer, worked out by all the ranks."""
-        count, size = len(points), self._peers.size
-        if count == 0:
-            return self._scorer(points)
-        # Parts must be equally long, so the last is filled up with the first row.
-        padded = torch.cat([points, points[:1].expand(-count % size, -1)])
-        parts = list(padded.to(self._device).chunk(size))
-        self._announce([*parts[0].shape, points.element_size()])
         self._scoring = True
-        answers = self._work(torch.empty_like(parts[0]), parts)
+        answers = self._work(np.array_split(points, self._peers.size))
         self._scoring = False
-        return torch.cat(answers)[:count].cpu()
+        return pa.concat_tables(answers)
 
     def serve(self) -> None:
         """On the other ranks: score parts until rank 0 has no more."""
-        while (order := self._announce([0, 0, 0]))[0]:
-            dtype = torch.float32 if order[2] == 4 else torch.float64
-            self._work(torch.empty(order[:2], dtype=dtype, device=self._device), None)
+        while self._work(None) is not None:
+            pass
 
     def dismiss(self) -> None:
         if self.leads and not self._scoring:
-            self._announce([0, 0, 0])
+            self._work([None] * self._peers.size)
 
-    def _announce(self, order: list[int]) -> list[int]:
-        message = torch.tensor(order, device=self._device)
+    def _work(self, parts: Sequence[Array | None] | None) -> list[pa.Table] | None:
+        """Rank 0 gives a part for each rank, and gets their answers. A part of None ends the work."""
+        received: list[Array | None] = [None]
         with self._peers.exchanging():
-            dist.broadcast(message, 0)
-            return message.tolist()
-
-    def _work(self, part: Tensor, parts: list[Tensor] | None) -> list[Tensor]:
+            dist.scatter_object_list(received, parts and list(parts), 0)
+        if (part := received[0]) is None:
+            return None
+        answer = self._peers.each(lambda: self._scorer(part))
+        answers = [answer] * len(parts or ())
         with self._peers.exchanging():
-            dist.scatter(part, parts, 0)
-        answer = self._peers.each(lambda: self._scorer(part).to(self._device))
-        answers = [torch.empty_like(answer) for _ in parts or ()]
-        with self._peers.exchanging():
-            dist.gather(answer, answers or None, 0)
+            dist.gather_object(answer, answers or None, 0)
         return answers
 
 
@@ -73,7 +65,7 @@ def team(scorer: Scorer, device: torch.device, timeout: int) -> Iterator[Team]:
         )
     except RuntimeError as error:
         raise ConnectionError(f"the processes could not all connect: {error}") from error
-    members = Team(scorer, device)
+    members = Team(scorer)
     try:
         yield members
         members.dismiss()

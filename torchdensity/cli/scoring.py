@@ -3,62 +3,68 @@
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import pyarrow as pa
-import torch
-from torch import Tensor
 
 from torchdensity._runtime.progress import progress_bar
 from torchdensity.cli import ranks
-from torchdensity.cli.columns import find_columns, model_columns, read_points
-from torchdensity.cli.models import Scorer, choose_device
-from torchdensity.cli.results import report, result_schema
+from torchdensity.cli.answers import Request, Scorer
+from torchdensity.cli.cells import Array
+from torchdensity.cli.columns import model_columns, read_points
+from torchdensity.cli.models import choose_device, feature_names
+from torchdensity.cli.options import Names
+from torchdensity.cli.results import among_nulls, report, result_schema
 from torchdensity.cli.sinks import result_table
-from torchdensity.cli.sources import open_table
+from torchdensity.cli.table import Reading
 from torchdensity.serialization import load
 
 
-def score(model: Path, p_value: bool, device: str | None, timeout: int, **options: Any) -> None:
+def score(
+    model: Path,
+    reading: Reading,
+    out: Path,
+    names: Names,
+    request: Request,
+    batch_rows: int | None,
+    device: str | None,
+    timeout: int,
+) -> None:
     chosen = choose_device(device)
-    scorer = Scorer(load(model, chosen), p_value)
+    scorer = Scorer(load(model, chosen), request)
     if not ranks.launched():
-        _stream(scorer, scorer, **options)
+        _stream(scorer, scorer, reading, out, names, batch_rows)
         return
     with ranks.team(scorer, chosen, timeout) as team:
         if team.leads:
-            _stream(scorer, team.share, **options)
+            _stream(scorer, team.share, reading, out, names, batch_rows)
         else:
             team.serve()
 
 
 def _stream(
     scorer: Scorer,
-    answer: Callable[[Tensor], Tensor],
-    table: Path,
+    answer: Callable[[Array], pa.Table],
+    reading: Reading,
     out: Path,
-    columns: list[str],
-    keep: list[str],
+    names: Names,
     batch_rows: int | None,
-    dtype: str | None,
-    **reading: Any,
 ) -> None:
-    source = open_table(table, **reading)
-    kept = find_columns(source, keep, "in --keep")
-    features = model_columns(source, scorer.model, columns, kept)
-    no_answers = scorer.columns(np.empty((0, len(scorer.names))), np.empty(0, bool))
-    schema = result_schema(source, kept, list(pa.table(no_answers, scorer.names).schema))
+    known = feature_names(scorer.model)
+    table = reading.open([*(names.columns or known or ()), *names.keep])
+    kept, excluded = table.find(names.keep, "in --keep"), table.find(names.exclude, "in --exclude")
+    features = model_columns(
+        table, known, scorer.model.n_features_in_, names.columns, kept, excluded
+    )
+    batch_rows = batch_rows or min(table.batch_rows(features + kept), scorer.most_rows)
     rows = incomplete = 0
     with (
-        result_table(out, schema) as write,
-        progress_bar(sys.stderr.isatty(), "score", "rows", source.row_count) as bar,
+        result_table(out, result_schema(table, kept, scorer.schema)) as write,
+        progress_bar(sys.stderr.isatty(), "score", "rows", table.row_count) as bar,
     ):
-        for first_row, batch in source.batches(features + kept, batch_rows):
-            points, complete = read_points(source, batch, first_row, features, dtype)
-            points = points if complete.all() else points[complete]
-            results = answer(torch.from_numpy(points)).numpy()
-            write([*(batch[column] for column in kept), *scorer.columns(results, complete)])
-            rows, incomplete = rows + len(complete), incomplete + len(complete) - len(points)
+        for batch in table.batches(features + kept, batch_rows):
+            points, complete = read_points(batch, features, reading.dtype)
+            results = answer(points if complete.all() else points[complete])
+            write([*(batch.cells[c] for c in kept), *among_nulls(results, complete).columns])
+            rows, incomplete = rows + len(complete), incomplete + len(complete) - len(results)
             bar.update(len(complete))
-    report(source, out, rows, incomplete)
+    report(table, out, rows, incomplete)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -16,15 +16,22 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from torchdensity.cli import cells
+from torchdensity.cli.cells import Cells
 from torchdensity.cli.messages import quoted
 from torchdensity.serialization import replacing
 
 
-def _inert(text: Any) -> Any:
+class _Writer(Protocol):
+    def write_table(self, table: pa.Table) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def _inert(text: Cells) -> Cells:
     """With an apostrophe before whatever a spreadsheet would run as a formula."""
     formula = pc.and_not(
-        pc.match_substring_regex(text, r"^(\s*[-+=@]|[\t\r])"),
-        pc.match_substring_regex(text, r"^ *[-+]?[\d.,]*([eE][-+]?\d+)? *$"),
+        pc.match_substring_regex(text, "^([\\s\\pZ]*[-+=@\uff0d\uff0b\uff1d\uff20]|[\t\r])"),
+        pc.match_substring_regex(text, r"^ *[-+](([\d.,]*\d\.?)([eE][-+]?\d+)?)? *$"),
     )
     return pc.if_else(formula, pc.utf8_replace_slice(text, 0, 0, "'"), text)
 
@@ -32,7 +39,7 @@ def _inert(text: Any) -> Any:
 class _TextWriter:
     def __init__(self, file: BinaryIO, schema: pa.Schema, separator: str = ",") -> None:
         for field in schema:
-            if pa.types.is_nested(field.type):
+            if pa.types.is_nested(field.type) or cells.is_vector(field.type):
                 raise ValueError(f"column {quoted(field.name)} holds {field.type}; write .parquet")
         self._file, self._separator = file, separator
         header = io.StringIO()
@@ -43,7 +50,7 @@ class _TextWriter:
     def write_table(self, table: pa.Table) -> None:
         columns, quoting = [], "none"
         for column in map(cells.decoded, table.columns):
-            if pa.types.is_binary(column.type) or pa.types.is_large_binary(column.type):
+            if "binary" in str(column.type):
                 column = column.cast(pa.string())
             if cells.is_text(column.type):
                 column = _inert(column)
@@ -98,7 +105,7 @@ class _ArrayWriter:
         self._write_header()
 
 
-def _parquet_writer(file: BinaryIO, schema: pa.Schema) -> Any:
+def _parquet_writer(file: BinaryIO, schema: pa.Schema) -> _Writer:
     # Scores hardly repeat, so a dictionary or compression of them is wasted time.
     repetitive = [field.name for field in schema if not pa.types.is_floating(field.type)]
     codecs = dict.fromkeys(repetitive, "snappy")
@@ -107,7 +114,7 @@ def _parquet_writer(file: BinaryIO, schema: pa.Schema) -> Any:
     )
 
 
-_WRITERS: dict[str, Callable[[BinaryIO, pa.Schema], Any]] = {
+_WRITERS: dict[str, Callable[[BinaryIO, pa.Schema], _Writer]] = {
     ".csv": _TextWriter,
     ".tsv": lambda file, schema: _TextWriter(file, schema, "\t"),
     ".parquet": _parquet_writer,
@@ -117,7 +124,7 @@ _WRITERS: dict[str, Callable[[BinaryIO, pa.Schema], Any]] = {
 
 
 @contextmanager
-def result_table(path: Path, schema: pa.Schema) -> Iterator[Callable[[list[Any]], None]]:
+def result_table(path: Path, schema: pa.Schema) -> Iterator[Callable[[list[Cells]], None]]:
     """A function that appends columns. What the format cannot hold is refused before any work."""
     if path.suffix.lower() not in _WRITERS:
         raise ValueError(f"--out {path} must end in .csv, .tsv, .parquet or .npy")
@@ -128,7 +135,7 @@ def result_table(path: Path, schema: pa.Schema) -> Iterator[Callable[[list[Any]]
             with ThreadPoolExecutor(1) as background:
                 pending = background.submit(lambda: None)
 
-                def write(columns: list[Any]) -> None:
+                def write(columns: list[Cells]) -> None:
                     nonlocal pending
                     pending.result()
                     pending = background.submit(
