@@ -82,15 +82,22 @@ def _installed(package: str) -> bool:
     return importlib.util.find_spec(package) is not None
 
 
-@functools.cache
-def _exists(module: str) -> bool:
-    return importlib.util.find_spec(module) is not None
-
-
-@functools.cache
 def _module_name(reduction: str, backend: str) -> str:
     home = reduction if "{}" in reduction else f"_engine.{{}}.{reduction}"
     return f"torchdensity.{home.format(backend)}"
+
+
+@functools.cache
+def _available(backend: str, reduction: str) -> bool:
+    compiled = backend != "torch" and _installed(backend)
+    return compiled and importlib.util.find_spec(_module_name(reduction, backend)) is not None
+
+
+@functools.cache
+def _loops(
+    reduction: str, dtype: torch.dtype, variant: tuple[str | int | bool, ...]
+) -> loops.Loops:
+    return loops.Loops(_module_name(reduction, "numba"), dtype, variant)
 
 
 @functools.cache
@@ -108,18 +115,17 @@ def _check_forced(forced: str, like: Tensor, built_in: bool) -> None:
         raise ImportError(f"the {forced} back end needs the {forced} package: pip install {forced}")
 
 
-def choose_backend(
+def compiled_backend(
     reduction: str,
     like: Tensor,
     work: float,
     variant: tuple[str | int | bool, ...] = (),
     built_in: bool = True,
-) -> Backend:
-    """The loops that should run a job on tensors ``like`` this one.
+) -> Backend | None:
+    """The compiled loops that should run a job on tensors ``like`` this one, if any should.
 
     Args:
-        reduction: a file name in each back end's folder, or a module path with ``{}`` for the back
-            end. Where a compiled back end has no such file, torch's runs.
+        reduction: a file name in the back ends' folders, or a module path with ``{}`` for the back end.
         work: pairs times (8 + D / 4), or the like.
         variant: what the Numba module's ``rehearse`` takes after the float type.
     """
@@ -130,17 +136,25 @@ def choose_backend(
         )
     forced, large = _forced.get(), work >= WORK_WORTH_WAITING
     name = forced or ("numba" if like.is_cpu else "triton" if like.is_cuda else "torch")
-    if forced not in (None, "torch"):
+    if forced is not None and forced != "torch":
         _check_forced(name, like, built_in)
-    module = _module_name(reduction, name)
-    usable = built_in and _installed(name) and _exists(module)
-    if name == "numba" and usable:
-        wanted = loops.Loops(module, like.dtype, variant)
-        if forced:
-            return Backend(name, importlib.import_module(module))
-        may_vary = not torch.are_deterministic_algorithms_enabled()
-        if (large or may_vary) and (ready := loops.load(wanted, wait=large)) is not None:
-            return Backend(name, ready)
-    elif usable:
+    if not (built_in and _available(name, reduction)):
+        return None
+    if name == "triton" or forced:
         return named_backend(name, reduction)
-    return named_backend("torch", reduction)
+    if not large and torch.are_deterministic_algorithms_enabled():
+        return None
+    ready = loops.load(_loops(reduction, like.dtype, variant), wait=large)
+    return None if ready is None else named_backend(name, reduction)
+
+
+def choose_backend(
+    reduction: str,
+    like: Tensor,
+    work: float,
+    variant: tuple[str | int | bool, ...] = (),
+    built_in: bool = True,
+) -> Backend:
+    """As ``compiled_backend``, with the torch loops where there are no others."""
+    compiled = compiled_backend(reduction, like, work, variant, built_in)
+    return compiled or named_backend("torch", reduction)

@@ -2,143 +2,164 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from torchdensity._engine import planner
 from torchdensity._engine.columns import FIRST, LOG_UNIT, RADIAL, TOTAL, Moments
-from torchdensity._engine.planner import DIFFERENTIABLE, Forward, Frame, Operands, Options
+from torchdensity._engine.log_sum import Forward, LogSum, forward_widths, needs_swapped_pass
+from torchdensity._engine.operands import Gradients, Operands, Wanted
+from torchdensity._engine.plain import plain_log_sum
+from torchdensity._engine.plan import Plan
 from torchdensity._engine.problem import TOLERANCE, Cloud
+from torchdensity._engine.recompute import over_chunks, pull_back
+from torchdensity._kernels.lookup import named_kernel
 from torchdensity._runtime.tensors import cast, widest_float
 
-# Deeper than this many nats, float32 exponents are too coarse to share a sum out among its terms.
-_DEEPEST_FLOAT32 = 1000.0
+# Deeper than this many nats, exponents are too coarse for two passes to share a sum out alike.
+DEEPEST = {torch.float32: 1e3, torch.float64: 1e8}
 # A matrix's gradient is assembled from positions, whose size in bandwidths multiplies its error.
-_WIDEST_FLOAT32_MATRIX = 50.0
-
-Gradients = list[Tensor | None]
+WIDEST_FLOAT32_MATRIX = 50.0
 
 
 def log_sum_gradients(
-    upstream: Tensor, operands: Operands, forward: Forward, options: Options
+    upstream: Tensor, operands: Operands, forward: Forward, call: LogSum
 ) -> Gradients:
-    """Gradients of ``(upstream * log_sum).sum()`` for the operands in ``options.wanted``."""
-    wanted = options.wanted
+    """Gradients of ``(upstream * log_sum).sum()`` for the operands in ``call.wanted``."""
+    wanted = call.wanted
     if upstream.numel() == 0:
         given = zip(operands, wanted, strict=False)
-        return [torch.zeros_like(x) if on and x is not None else None for x, on in given]
+        return Gradients(
+            *(torch.zeros_like(x) if on and x is not None else None for x, on in given)
+        )
     widths = (forward.by_query.shape[2], forward.by_bandwidth.shape[2])
-    if any(a > b for a, b in zip(planner.forward_widths(operands, wanted), widths, strict=True)):
+    if any(a > b for a, b in zip(forward_widths(operands, wanted), widths, strict=True)):
         # Under vmap, the forward pass cannot see which gradients will be asked for.
-        forward = planner.log_sum(operands, options)
+        forward = call.forward(operands)
+    if not needs_swapped_pass(operands, wanted):
+        return _gradients(upstream, operands, forward, wanted, None)
 
-    frame = queries = None
-    if planner.needs_swapped_pass(operands, wanted):
-        frame, queries = (options.memo or {}).pop("prepared", (None, None))
-        if frame is None:
-            frame = planner.frame_for(operands, dataclasses.replace(options, checked=True))
-            queries = frame.cloud(planner.finite_queries(operands)[0], operands.query_ids)
-    coarse = _too_coarse(operands, forward, frame, options)
+    if (prepared := call.prepared) is None:
+        plan = call.plan(operands)
+        prepared = plan, plan.cloud(plan.finite(operands.query)[0], operands.query_ids)
+    call.prepared = None
+    coarse = _too_coarse(operands, forward, prepared[0], wanted)
     if coarse is None:
-        return _gradients(upstream, operands, forward, frame, queries, options)
-    extra = _in_float64(upstream, operands, coarse, options)
+        return _gradients(upstream, operands, forward, wanted, prepared)
+    extra = _carefully(upstream, operands, coarse, call)
     if coarse.all():
         return extra
-    rest = _gradients(upstream.masked_fill(coarse, 0), operands, forward, frame, queries, options)
-    return [a if a is None or b is None else a + b for a, b in zip(rest, extra, strict=True)]
+    rest = _gradients(upstream.masked_fill(coarse, 0), operands, forward, wanted, prepared)
+    pairs = zip(rest, extra, strict=True)
+    return Gradients(*(a if a is None or b is None else a + b for a, b in pairs))
 
 
-def _too_coarse(
-    operands: Operands, forward: Forward, frame: Frame | None, options: Options
-) -> Tensor | None:
-    """Which queries (M,) need float64 for their terms' gradients; None if there are none."""
+def _too_coarse(operands: Operands, forward: Forward, plan: Plan, wanted: Wanted) -> Tensor | None:
+    """Which queries (M,) need more care than their float type gives; None if there are none."""
     data, value = operands.data, forward.log_sum
-    if frame is None or data.dtype == widest_float(data.device):
-        return None
-    if options.wanted[2] and frame.whitener and frame.whitener.range > _WIDEST_FLOAT32_MATRIX:
+    narrow = data.dtype != widest_float(data.device)
+    if narrow and wanted.metric and plan.whitener and plan.whitener.range > WIDEST_FLOAT32_MATRIX:
         return torch.ones_like(value[0], dtype=torch.bool)
-    height = value if frame.log_unit is None else value - frame.log_unit
-    if float(height.min()) > -_DEEPEST_FLOAT32:
-        return None
-    deep = ((height < -_DEEPEST_FLOAT32) & (height > -math.inf)).any(0)
+    height = value if plan.log_unit is None else value - plan.log_unit
+    deep = ((height < -DEEPEST[data.dtype]) & (height > -math.inf)).any(0)
     return deep if deep.any() else None
 
 
-def _in_float64(upstream: Tensor, operands: Operands, rows: Tensor, options: Options) -> Gradients:
-    ids = operands.query_ids
-    wide = operands._replace(
-        query=operands.query[:, rows].double(),
-        data=operands.data.double(),
+def _carefully(upstream: Tensor, operands: Operands, rows: Tensor, call: LogSum) -> Gradients:
+    """In a wider type; where there is none, by one pass that keeps its own shares."""
+    ids, wide = operands.query_ids, widest_float(upstream.device)
+    some = operands._replace(
+        query=operands.query[:, rows].to(wide),
+        data=operands.data.to(wide),
         query_ids=None if ids is None else ids[:, rows],
     )
-    options = dataclasses.replace(
-        options, rtol=TOLERANCE[torch.float64], cache=None, memo=None, baseline=None
-    )
-    forward = planner.log_sum(wide, options)
-    gradients = log_sum_gradients(upstream[:, rows].double(), wide, forward, options)
-    if gradients[0] is not None:
-        by_query, gradients[0] = gradients[0], torch.zeros_like(operands.query, dtype=torch.float64)
-        gradients[0][:, rows] = by_query
-    return [g if g is None else g.to(x) for g, x in zip(gradients, operands, strict=False)]
+    upstream = upstream[:, rows].to(wide)
+    if wide != operands.data.dtype:
+        call = dataclasses.replace(call, rtol=TOLERANCE[wide], reference=None, baseline=None)
+        found = log_sum_gradients(upstream, some, call.forward(some), call)
+    else:
+        kernel = named_kernel(call.kernel)
+
+        def of_chunk(part: slice, chunk: Operands) -> Sequence[Tensor]:
+            def value(*values: Tensor) -> Tensor:
+                return plain_log_sum(Operands(*values), kernel)
+
+            return pull_back(value, chunk, call.wanted, upstream[:, part])
+
+        found = Gradients(*over_chunks(of_chunk, some, call.wanted, 1))
+    if found.query is not None:
+        by_query = torch.zeros_like(operands.query, dtype=wide)
+        by_query[:, rows] = found.query
+        found = found._replace(query=by_query)
+    return Gradients(*(g if g is None else g.to(x) for g, x in zip(found, operands, strict=False)))
 
 
 def _gradients(
     upstream: Tensor,
     operands: Operands,
     forward: Forward,
-    frame: Frame | None,
-    queries: Cloud | None,
-    options: Options,
+    wanted: Wanted,
+    prepared: tuple[Plan, Cloud] | None,
 ) -> Gradients:
-    wanted, metric, dtype = options.wanted, operands.metric, operands.query.dtype
-    out: Gradients = [None] * DIFFERENTIABLE
+    metric, dtype = operands.metric, operands.query.dtype
     upstream = cast(upstream, dtype)
     per_query = upstream[..., None]
     # A NaN row that the loss ignores must not reach the other gradients.
     ignored = per_query == 0
     pull_on_query = (per_query * forward.by_query).masked_fill_(ignored, 0)
-    pull_on_data = None
-    if frame is not None and queries is not None:
-        pull_on_data, out[3], out[4] = _swapped_pass(
-            upstream, operands, forward, frame, queries, wanted
+    swapped = Gradients()
+    if prepared is not None:
+        swapped = _swapped_pass(upstream, operands, forward, *prepared, wanted)
+
+    by_metric = None
+    if wanted.metric and not operands.has_matrix:
+        by_metric = (per_query * forward.by_bandwidth).masked_fill_(ignored, 0).sum(1) / metric
+    elif wanted.metric:
+        assert prepared is not None and swapped.data is not None
+        plan = prepared[0]
+        assert plan.whitener is not None
+        sides = ((pull_on_query, plan.finite(operands.query)[0]), (swapped.data, operands.data))
+        by_metric = torch.add(
+            *(pull.to(metric.dtype).mT @ (x - plan.whitener.centre) for pull, x in sides)
         )
 
-    widths = metric if metric.ndim == 3 else cast(metric, dtype).unsqueeze(1)
-    for index, pull in enumerate((pull_on_query, pull_on_data)):
-        if wanted[index] and pull is not None:
-            if metric.ndim == 3:
-                out[index] = (pull.to(metric.dtype) @ metric).to(dtype)
-            else:
-                out[index] = pull.div_(widths)
-    if wanted[2] and metric.ndim == 2:
-        by_bandwidth = (per_query * forward.by_bandwidth).masked_fill_(ignored, 0)
-        out[2] = by_bandwidth.sum(1) / metric
-    elif wanted[2]:
-        assert frame is not None and frame.whitener is not None and pull_on_data is not None
-        centre = frame.whitener.centre
-        query = planner.finite_queries(operands)[0]
-        sides = ((pull_on_query, query), (pull_on_data, operands.data))
-        out[2] = torch.add(*(pull.to(metric.dtype).mT @ (x - centre) for pull, x in sides))
-    return out
+    def in_data_units(pull: Tensor) -> Tensor:
+        if operands.has_matrix:
+            return (pull.to(metric.dtype) @ metric).to(dtype)
+        return pull.div_(cast(metric, dtype).unsqueeze(1))
+
+    return swapped._replace(
+        query=in_data_units(pull_on_query) if wanted.query else None,
+        data=in_data_units(swapped.data) if wanted.data and swapped.data is not None else None,
+        metric=by_metric,
+    )
 
 
 def _swapped_pass(
     upstream: Tensor,
     operands: Operands,
     forward: Forward,
-    frame: Frame,
+    plan: Plan,
     queries: Cloud,
-    wanted: tuple[bool, ...],
-) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """Each data point sums over the queries, weighted by upstream / their own sums."""
-    _, data, metric, weights, scales, _, _ = operands
-    dim, points = data.shape[2], frame.points
-    height = forward.log_sum if frame.log_unit is None else forward.log_sum - frame.log_unit
-    log_weight = cast(upstream.abs().log_() - height, frame.dtype)
-    queries.log_weight = log_weight.nan_to_num_(-math.inf, -math.inf, -math.inf)
-    queries.sign = cast(upstream.sign(), frame.dtype)
-    with_pull = wanted[1] or (wanted[2] and metric.ndim == 3)
+    wanted: Wanted,
+) -> Gradients:
+    """Each data point sums over the queries, weighted by upstream / their own sums.
+
+    The data's gradient is left in units of the bandwidth.
+    """
+    weights, scales, points = operands.weights, operands.scales, plan.points
+    dim = operands.data.shape[2]
+    height = forward.log_sum if plan.log_unit is None else forward.log_sum - plan.log_unit
+    log_weight = cast(upstream.abs().log_() - height, plan.dtype)
+    as_points = Cloud(
+        queries.coords,
+        queries.residual,
+        log_weight.nan_to_num_(-math.inf, -math.inf, -math.inf),
+        cast(upstream.sign(), plan.dtype),
+        ids=queries.ids,
+        geometry=queries.geometry,
+    )
     as_queries = Cloud(
         points.coords,
         points.residual,
@@ -146,19 +167,19 @@ def _swapped_pass(
         ids=points.ids,
         geometry=points.geometry,
     )
-    sums = frame.sums(as_queries, queries, Moments.FIRST if with_pull else Moments.RADIAL)
+    with_pull = wanted.data or (wanted.metric and operands.has_matrix)
+    sums = plan.sums(as_queries, as_points, Moments.FIRST if with_pull else Moments.RADIAL)
 
     # Zero times an overflowing upstream is NaN, which must stay visible to a gradient scaler.
     unit = sums[..., LOG_UNIT].add(upstream.sum(1, keepdim=True), alpha=0)
     weighted = (unit if points.log_weight is None else unit + points.log_weight).exp()
     pull = by_weight = by_scale = None
     if with_pull:
-        pull = cast(sums[..., FIRST:] * weighted[..., None], data.dtype)
-    if wanted[3] and weights is not None and frame.log_unit is not None:
-        log_factor = unit - frame.log_unit - (0 if scales is None else dim * scales.log())
+        pull = cast(sums[..., FIRST:] * weighted[..., None], operands.data.dtype)
+    if wanted.weights and weights is not None and plan.log_unit is not None:
+        log_factor = unit - plan.log_unit - (0 if scales is None else dim * scales.log())
         by_weight = (log_factor.exp() * sums[..., TOTAL]).to(weights.dtype)
-    if wanted[4] and scales is not None:
-        by_scale = (weighted * (sums[..., RADIAL] - dim * sums[..., TOTAL]) / scales).to(
-            scales.dtype
-        )
-    return pull, by_weight, by_scale
+    if wanted.scales and scales is not None:
+        by_scale = weighted * (sums[..., RADIAL] - dim * sums[..., TOTAL]) / scales
+        by_scale = by_scale.to(scales.dtype)
+    return Gradients(data=pull, weights=by_weight, scales=by_scale)

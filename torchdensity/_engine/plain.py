@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from torchdensity._engine.planner import Operands
+from torchdensity._engine.operands import Operands
 from torchdensity._kernels.formulas import Kernel
 
 _CHUNK_ELEMENTS = 2**21

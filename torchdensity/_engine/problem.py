@@ -1,7 +1,7 @@
 """What the planner hands to a back end, and what comes back."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,6 +16,10 @@ TOLERANCE = {torch.float32: 1e-4, torch.float64: 1e-10}
 TAIL_TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-12}
 
 
+# Each user of a store knows the type of what it keeps there.
+Store = dict[Hashable, Any]
+
+
 @dataclass(eq=False)
 class Cloud:
     """A batch of point sets: ``coords`` is (B, N, D) and finite; per-point values are (B, N)."""
@@ -27,10 +31,10 @@ class Cloud:
     stretch: Tensor | None = None  # multiplies the squared distance of the point's pairs
     ids: Tensor | None = None  # pairs with equal ids are left out
     baseline: Tensor | None = None  # a query's log sum need only be accurate beside this one
-    expected_queries: int = 0  # seen so far by a cloud that is kept; sorting pays off over them
-    # Back ends keep their sorted copies here: of the coordinates alone, and of everything.
-    geometry: dict[str, Any] = field(default_factory=dict)
-    layouts: dict[str, Any] = field(default_factory=dict)
+    expected_queries: int = 0  # met so far under this bandwidth, by a cloud that is kept
+    # Back ends keep their sorted copies here: those that outlive a bandwidth, and those that do not.
+    geometry: Store = field(default_factory=dict)
+    layouts: Store = field(default_factory=dict)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Cloud":
         parts = (self.residual, self.log_weight, self.sign, self.stretch, self.ids, self.baseline)
@@ -39,6 +43,7 @@ class Cloud:
     def note_queries(self, count: int) -> None:
         """A handful of queries costs as much as a full block of them."""
         self.expected_queries += max(count, 64)
+        self.geometry["queries"] = self.geometry.get("queries", 0) + max(count, 64)
 
     def __getitem__(self, index: Any) -> "Cloud":
         return self.map(lambda values: values[index])

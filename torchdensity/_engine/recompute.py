@@ -1,36 +1,30 @@
 """Gradients for a fused result that has no fused derivative, by recomputing it chunk by chunk."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchdensity._engine.operands import Operands, spread_out
 from torchdensity._engine.plain import query_chunks
-from torchdensity._engine.planner import Operands
 from torchdensity._kernels.formulas import Kernel
 from torchdensity._kernels.lookup import named_kernel
-from torchdensity._runtime.upstream import in_forward_mode, is_transformed
+from torchdensity._runtime.upstream import Hook, in_forward_mode, is_transformed
 
 Plain = Callable[[Operands, Kernel], Tensor]
 
 
 def pull_back(
-    function: Callable[..., Any], inputs: Sequence[Any], chosen: Sequence[bool], cotangent: Any
-) -> Any:
+    function: Callable[..., Hook], inputs: Sequence[Hook], chosen: Sequence[bool], cotangent: Hook
+) -> Hook:
     """The vector-Jacobian product of ``function`` for the chosen inputs."""
     positions = [i for i, on in enumerate(chosen) if on]
 
-    def of_chosen(*values: Tensor) -> Any:
+    def of_chosen(*values: Tensor) -> Hook:
         replaced = dict(zip(positions, values, strict=True))
         return function(*(replaced.get(i, value) for i, value in enumerate(inputs)))
 
     return torch.func.vjp(of_chosen, *(inputs[i] for i in positions))[1](cotangent)
-
-
-def spread_out(values: Sequence[Tensor], present: Sequence[bool]) -> list[Tensor | None]:
-    remaining = iter(values)
-    return [next(remaining) if on else None for on in present]
 
 
 def over_chunks(
@@ -54,13 +48,13 @@ def over_chunks(
 
 class _Recomputed(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, fused: Any, plain: Plain, kernel: Kernel, *operands: Any) -> Tensor:
+    def forward(ctx: Hook, fused: Hook, plain: Plain, kernel: Kernel, *operands: Hook) -> Tensor:
         ctx.plain = lambda *values: plain(Operands(*values), kernel)
         ctx.save_for_backward(*operands)
         return fused(Operands(*operands))
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> Any:
+    def backward(ctx: Hook, upstream: Tensor) -> Hook:
         needed = ctx.needs_input_grad[3:]
 
         def gradients(rows: slice, chunk: Operands) -> Sequence[Tensor]:

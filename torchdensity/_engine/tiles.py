@@ -79,7 +79,10 @@ def _in_tiles(values: Tensor, tile: int) -> Tensor:
 
 
 def sort_into_tiles(cloud: Cloud, scale: Tensor, tile: int) -> Tiled:
-    order = compact_order(cloud.coords, scale, tile)
+    key = f"order in tiles of {tile}"
+    if key not in cloud.geometry:
+        cloud.geometry[key] = compact_order(cloud.coords, scale, tile)
+    order = cloud.geometry[key]
     cloud = cloud[torch.arange(len(order), device=order.device)[:, None], order]
     tiles = _in_tiles(cloud.coords, tile)
     low, high = tiles.aminmax(dim=2)

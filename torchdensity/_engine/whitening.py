@@ -1,5 +1,6 @@
 """Applying a matrix bandwidth to coordinates without losing the digits that differences need."""
 
+import functools
 import math
 
 import torch
@@ -34,9 +35,15 @@ class Whitener:
 
     def __init__(self, matrix: Tensor, data: Tensor, safe_range: float) -> None:
         self.matrix = matrix
-        self.centre = data.mean(1, keepdim=True, dtype=matrix.dtype)
-        self.range = float(self._centred(data).norm(dim=2).max())
+        self.centre = data.detach().mean(1, keepdim=True, dtype=matrix.dtype)
+        with torch.no_grad():
+            self.range = float(self._centred(data).norm(dim=2).max())
         self.keeps_residuals = not self.range < safe_range
+
+    @functools.cached_property
+    def log_determinant(self) -> float:
+        """Of the first bandwidth."""
+        return -float(self.matrix[0].detach().diagonal().log().sum())
 
     def _centred(self, coords: Tensor) -> Tensor:
         return (coords - self.centre) @ self.matrix.mT

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from torchdensity._runtime.arguments import check_choice
-from torchdensity._runtime.tensors import as_float_tensor, cast, widest_float
+from torchdensity._runtime.tensors import all_finite, as_float_tensor, cast, widest_float
+from torchdensity._runtime.upstream import is_transformed
 
 BANDWIDTH_TYPES = ("scalar", "diagonal", "full")
 # Far beyond any useful change, yet short of overflow in float32 squared distances.
@@ -105,7 +106,11 @@ def read_bandwidth(bandwidth: Any, bandwidth_type: str | None, data: Tensor) -> 
     if isinstance(bandwidth, float | int):
         if not 0 < bandwidth < math.inf:
             raise ValueError(f"bandwidth must be positive and finite, got {bandwidth}")
-        value = data.new_ones((), dtype=wide) * bandwidth
+        value = (
+            data.new_ones((), dtype=wide) * bandwidth
+            if torch.compiler.is_compiling()
+            else data.new_full((), bandwidth, dtype=wide)
+        )
     else:
         value = as_float_tensor(bandwidth, "bandwidth", data.device)
         value = cast(value, wide)
@@ -128,13 +133,18 @@ def read_bandwidth(bandwidth: Any, bandwidth_type: str | None, data: Tensor) -> 
 def bandwidth_factor(bandwidth: Tensor, kind: str) -> Tensor:
     """What turns unit noise into the kernel: (..., 1), (..., D) or a Cholesky factor (..., D, D).
 
-    A bad matrix becomes NaN, which the engine refuses: a check here could not run under vmap.
+    Where its values cannot be read freely, as under vmap or on an accelerator, a bad matrix gives NaN.
     """
     if kind != "full":
         return bandwidth[..., None] if kind == "scalar" else bandwidth
     factor, failed = torch.linalg.cholesky_ex((bandwidth + bandwidth.mT) / 2)
     spread = bandwidth.detach().diagonal(dim1=-2, dim2=-1).sqrt()
     lopsided = (bandwidth - bandwidth.mT).abs() > 1e-4 * spread[..., None] * spread[..., None, :]
-    return torch.where(
-        ((failed != 0) | lopsided.flatten(-2).any(-1))[..., None, None], math.nan, factor
-    )
+    bad = (failed != 0) | lopsided.flatten(-2).any(-1)
+    if not bad.is_cpu or is_transformed():
+        return torch.where(bad[..., None, None], math.nan, factor)
+    if not bad.any():
+        return factor
+    if all_finite(bandwidth):
+        raise ValueError("bandwidth: a matrix must be finite, symmetric and positive definite")
+    return factor * math.nan

@@ -1,14 +1,15 @@
 """The kernel density on bounded and periodic axes."""
 
-import functools
 import math
 from collections.abc import Iterator
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from torchdensity._engine.columns import FIRST, LOG_UNIT, TOTAL
 from torchdensity._engine.problem import TOLERANCE, safe_range
+from torchdensity._engine.reference import Reference
 from torchdensity._kernels.formulas import GAUSSIAN, Kernel
 from torchdensity._kernels.lookup import named_kernel
 from torchdensity._model.bandwidth import Bandwidth
@@ -49,27 +50,35 @@ class FoldedMixture(Mixture):
         self.window = (self.box.sum(0) - periods.nan_to_num(posinf=0.0)) / 2
         super().__init__(centres, bandwidth, kernel, weights, space, rtol, checked, reused)
         self.tolerance = self.rtol or TOLERANCE[centres.dtype]
-        widths, scales = bandwidth.widths(centres.shape[2])[0].detach(), bandwidth.scales
+        self._measure_kernels()
+
+    def _measure_kernels(self) -> None:
+        scales = self.bandwidth.scales
+        widths = self.bandwidth.widths(self.centres.shape[2])[0].detach()
         self.narrowest = widths if scales is None else widths * scales.min()
         self.widest = widths if scales is None else widths * scales.max()
+        self._moved = self._for_moved_points()
 
-    @functools.cached_property
-    def _moved(self) -> Mixture:
-        """The plain density for points that were moved, in a type that holds them exactly enough."""
+    def with_bandwidth(self, bandwidth: Bandwidth) -> Self:
+        other = super().with_bandwidth(bandwidth)
+        other._measure_kernels()
+        return other
+
+    def _for_moved_points(self) -> Mixture:
+        """The plain density, in a type that holds mirrored or wrapped points exactly enough."""
         constrained = [not axis.free for axis in self.space.axes]
         extent = float(((self.box.abs().amax(0) * 3) / self.narrowest)[constrained].max())
-        safe = (
-            extent < safe_range(self.tolerance, self.centres.dtype)
-            and not named_kernel(self.kernel).compact
-        )
-        data, weights, scales, rtol = self.centres, self.weights, self.bandwidth.scales, self.rtol
-        if not safe and data.dtype != self.start.dtype:
-            data, rtol = data.to(self.start.dtype), self.tolerance
-            weights, scales = (v if v is None else v.to(data.dtype) for v in (weights, scales))
-        plain = Mixture(
-            data, self.bandwidth._replace(scales=scales), self.kernel, weights, FREE, rtol, True
-        )
-        plain.cache = self.cache
+        dtype, reference, rtol = self.centres.dtype, self.reference, self.rtol
+        safe = extent < safe_range(self.tolerance, dtype) and not named_kernel(self.kernel).compact
+        if not safe and dtype != self.wide:
+            parts = (reference.data, reference.weights, reference.scales)
+            data, weights, scales = (v if v is None else v.to(self.wide) for v in parts)
+            assert data is not None
+            fresh = Reference(data, weights, scales, True, reference.kept)
+            reference, rtol = self._derived("widened", lambda: fresh), self.tolerance
+        bandwidth = self.bandwidth._replace(scales=reference.scales)
+        plain = Mixture(reference.data, bandwidth, self.kernel, reference.weights, FREE, rtol)
+        plain.reference = reference
         return plain
 
     def _principal(self, query: Tensor) -> tuple[Tensor, bool]:

@@ -2,25 +2,26 @@
 
 import math
 import operator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
 
-from torchdensity._engine.autograd import log_kernel_sum
 from torchdensity._engine.columns import FIRST, SLOPE
+from torchdensity._engine.operands import Operands
 from torchdensity._engine.plain import plain_shift
-from torchdensity._engine.planner import Operands, Options, local_sums
 from torchdensity._engine.recompute import differentiable_by
+from torchdensity._engine.reductions import first_moments, log_kernel_sum
+from torchdensity._engine.reference import Reference
 from torchdensity._kernels.lookup import KernelLike, kernel_name, log_kernel_mass, named_kernel
 from torchdensity._model.bandwidth import Bandwidth, bandwidth_factor, read_bandwidth
 from torchdensity._model.space import FREE, Axis, Space
-from torchdensity._runtime.arguments import (
-    Batch,
-    check_rtol,
-    per_point,
-)
+from torchdensity._runtime.arguments import Batch, check_rtol, per_point
 from torchdensity._runtime.tensors import cast
+from torchdensity._runtime.upstream import is_transformed
+
+_Value = TypeVar("_Value")
 
 
 def log_of_sum(values: Tensor) -> Tensor:
@@ -56,16 +57,8 @@ class Mixture:
     ) -> None:
         self.centres, self.bandwidth, self.kernel = centres, bandwidth, kernel
         self.weights, self.space = weights, space
-        self.rtol, self.checked = rtol, checked
-        self.cache: dict[Any, Any] | None = {} if reused else None
-        self.metric = bandwidth.metric
-        self._log_volume, self._log_mass = self.log_kernel_volume()
-        total = (
-            math.log(centres.shape[1])
-            if weights is None
-            else weights.to(self.wide).sum(1, keepdim=True).log()
-        )
-        self._log_normaliser = self.log_normaliser_for(total)
+        self.rtol, self.metric = rtol, bandwidth.metric
+        self.reference = Reference(centres, weights, bandwidth.scales, checked, reused)
 
     @property
     def wide(self) -> torch.dtype:
@@ -76,43 +69,46 @@ class Mixture:
     def axes(self) -> tuple[Axis, ...]:
         return self.space.each_axis(self.centres.shape[2])
 
-    def with_bandwidth(self, bandwidth: Bandwidth) -> "Mixture":
+    def with_bandwidth(self, bandwidth: Bandwidth) -> Self:
         """The same centres under another bandwidth, sharing what was sorted and packed."""
-        return type(self)(
-            self.centres, bandwidth, self.kernel, self.weights, self.space,
-            self.rtol, self.checked, self.cache is not None,
-        )  # fmt: skip
+        other = object.__new__(type(self))
+        other.__dict__.update(self.__dict__, bandwidth=bandwidth, metric=bandwidth.metric)
+        other.reference = self.reference.with_scales(bandwidth.scales)
+        return other
 
-    def log_kernel_volume(self) -> tuple[Tensor, float]:
-        """The log integral of one kernel: a part (B, 1) that follows the bandwidth, and a constant."""
+    def _derived(self, key: str, make: Callable[[], _Value]) -> _Value:
+        """Something that does not follow the bandwidth, made once if the mixture is fixed."""
+        fixed = self.reference.kept and not is_transformed()
+        return self.reference.keep(key, make) if fixed else make()
+
+    def log_kernel_volume(self) -> Tensor:
+        """The log integral of one kernel, (B, 1)."""
         dim = operator.index(self.centres.shape[2])
-        return self.bandwidth.log_determinant(dim), log_kernel_mass(self.kernel, dim)
+        return self.bandwidth.log_determinant(dim) + log_kernel_mass(self.kernel, dim)
 
     def log_normaliser_for(self, log_total: Tensor | float) -> Tensor:
         """What turns a log sum into a log density, if the weights' log total were this."""
-        return self._log_volume + (self._log_mass + log_total)
+        return self.log_kernel_volume() + log_total
+
+    def _ids(self) -> Tensor:
+        batch, count, _ = self.centres.shape
+        return torch.arange(count, device=self.centres.device).expand(batch, -1)
 
     def operands(self, query: Tensor, exclude: Tensor | None = None) -> Operands:
-        ids = None
-        if exclude is not None:
-            ids = torch.arange(self.centres.shape[1], device=exclude.device).expand(
-                len(exclude), -1
-            )
-        return Operands(
-            query, self.centres, self.metric, self.weights, self.bandwidth.scales, exclude, ids
-        )
+        ids = None if exclude is None else self._derived("ids", self._ids)
+        scales = self.bandwidth.scales
+        return Operands(query, self.centres, self.metric, self.weights, scales, exclude, ids)
 
     def log_sum(
         self, query: Tensor, exclude: Tensor | None = None, baseline: Tensor | None = None
     ) -> Tensor:
         """A sum need only be accurate beside its ``baseline`` (B, M), a log sum it will be added to."""
         operands = self.operands(query, exclude)
-        return log_kernel_sum(operands, self.kernel, self.rtol, self.checked, self.cache, baseline)
+        return log_kernel_sum(operands, self.reference, self.kernel, self.rtol, baseline)
 
     def local_sums(self, query: Tensor) -> Tensor:
         """The engine's columns up to the first moments, without gradients."""
-        options = Options(self.kernel, self.rtol, self.checked, cache=self.cache)
-        return local_sums(self.operands(query), options)
+        return first_moments(self.operands(query), self.reference, self.kernel, self.rtol)
 
     def shift(self, query: Tensor) -> Tensor:
         """Mean-shift steps (B, M, D) in bandwidths, differentiable. Free axes only."""
@@ -128,20 +124,29 @@ class Mixture:
         """Points brought back onto the density's support."""
         return points
 
-    def log_normaliser(self, exclude: Tensor | None = None) -> Tensor:
-        if exclude is None:
-            return self._log_normaliser
-        if self.centres.shape[1] < 2:
+    def log_total(self, exclude: Tensor | None = None) -> Tensor | float:
+        """Of the weights, without the row that ``exclude`` names."""
+        weights, count = self.weights, self.centres.shape[1]
+        if exclude is not None and count < 2:
             raise ValueError("exclude: leaving one row out needs at least two rows of data")
-        if self.weights is None:
-            return self.log_normaliser_for(math.log(self.centres.shape[1] - 1))
-        others = sum_of_others(self.weights.to(self.wide))
-        return self.log_normaliser_for(others.gather(1, exclude).log())
+        if weights is None:
+            return math.log(count - (exclude is not None))
+        if exclude is not None:
+            others = self._derived("others", lambda: sum_of_others(weights.to(self.wide)).log())
+            return others.gather(1, exclude)
+        if self.reference.kept and len(weights) == 1 and not is_transformed():
+            return self._derived("total", lambda: float(weights.sum(dtype=self.wide).log()))
+        return weights.to(self.wide).sum(1, keepdim=True).log()
 
     def log_prob(self, query: Tensor, exclude: Tensor | None = None) -> Tensor:
         """Log densities (B, M) at (B, M, D), each without the row that ``exclude`` (B, M) names."""
+        total = self.log_total(exclude)
+        if type(self) is Mixture and not isinstance(total, Tensor):
+            constant = total + log_kernel_mass(self.kernel, operator.index(query.shape[2]))
+            operands = self.operands(query, exclude)
+            return log_kernel_sum(operands, self.reference, self.kernel, self.rtol, None, constant)
         log_sum = self.log_sum(query, exclude)
-        return cast(log_sum - cast(self.log_normaliser(exclude), log_sum.dtype), query.dtype)
+        return cast(log_sum - cast(self.log_normaliser_for(total), log_sum.dtype), query.dtype)
 
     def draw_rows(self, count: int, generator: torch.Generator | None) -> Tensor:
         if self.weights is None:

@@ -39,12 +39,14 @@ def _angle_profile(width: Tensor, dim: int, fractions: Tensor) -> tuple[Tensor, 
 class SphereMixture(Mixture):
     """Data and queries are unit vectors, and the factor is (B, 1)."""
 
-    def log_kernel_volume(self) -> tuple[Tensor, float]:
+    def log_kernel_volume(self) -> Tensor:
         dim = self.centres.shape[2]
         nodes, weights = self.bandwidth.factor.new_tensor(_quadrature())
         _, log_mass, span = _angle_profile(self.bandwidth.factor, dim, nodes)
-        return (log_mass + weights.log()).logsumexp(1, keepdim=True) + span.log(), log_sphere_area(
-            dim - 1
+        return (
+            (log_mass + weights.log()).logsumexp(1, keepdim=True)
+            + span.log()
+            + log_sphere_area(dim - 1)
         )
 
     def draw(self, count: int, generator: torch.Generator | None) -> Tensor:

@@ -34,6 +34,13 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
+def compiled_team(useful_threads: int) -> tuple[int, int]:
+    """The address at which compiled code starts torch's threads, and how many it should ask for."""
+    if useful_threads < 2 or _team is None:
+        return 0, 1
+    return _team.address, min(useful_threads, torch.get_num_threads())
+
+
 def run_in_chunks(
     work: Callable[[int, int], object], count: int, seconds: float, most_threads: int = 1024
 ) -> None:
@@ -57,7 +64,7 @@ def run_in_chunks(
             failures.append(error)
 
     if threads > 1 and _team is not None and seconds < _BRIEF_JOB_SECONDS:
-        _team(drain, threads)
+        _team.run(drain, threads)
     else:
         helpers = [_pool.submit(drain) for _ in range(threads - 1)]
         drain()

@@ -3,12 +3,14 @@
 import ctypes
 import os
 from collections.abc import Callable, Hashable
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+# What torch hands to autograd, vmap and operator hooks, for which it declares no types.
+Hook: TypeAlias = Any
 _Function = TypeVar("_Function", bound=Callable[..., object])
 _TeamTask = ctypes.CFUNCTYPE(None, ctypes.py_object)
 _call_in_team = _TeamTask(lambda task: task())
@@ -93,12 +95,15 @@ def trace_time_constant(function: _Function) -> _Function:
     return function
 
 
-def openmp_team() -> Callable[[Callable[[], None], int], None] | None:
-    """Runs a task on so many of torch's own OpenMP threads; None where it has no such threads.
+class Team(NamedTuple):
+    """torch's own OpenMP threads. After each torch operation they spin for milliseconds, so threads
+    of ours would have to fight them for the cores, and make a brief job slower than on one thread."""
 
-    After each torch operation they spin for milliseconds. Threads of ours would have to fight them
-    for the cores, which makes a brief job slower than on one thread.
-    """
+    run: Callable[[Callable[[], None], int], None]  # a task, on so many threads
+    address: int  # of GOMP_parallel, for compiled code
+
+
+def openmp_team() -> Team | None:
     if os.name != "posix":
         return None
     try:
@@ -107,4 +112,5 @@ def openmp_team() -> Callable[[Callable[[], None], int], None] | None:
         return None
     start.argtypes = (_TeamTask, ctypes.py_object, ctypes.c_uint, ctypes.c_uint)
     start.restype = None
-    return lambda task, threads: start(_call_in_team, task, threads, 0)
+    address = ctypes.cast(start, ctypes.c_void_p).value or 0
+    return Team(lambda task, threads: start(_call_in_team, task, threads, 0), address)

@@ -92,7 +92,7 @@ def _lay_out(cloud: Cloud, scale: Array, sort: bool) -> Layout:
 
 def worth_sorting(queries: Cloud, points: Cloud) -> bool:
     """Whether the pairs are many enough for pruning to repay it."""
-    count = max(queries.coords.shape[1], points.expected_queries)
+    count = max(queries.coords.shape[1], points.geometry.get("queries", 0))
     return count > _SORT_COST_IN_PAIRS < points.coords.shape[1]
 
 
@@ -103,7 +103,7 @@ def lay_out_both(queries: Cloud, points: Cloud, scale: Array) -> tuple[Queries, 
         return _queries(queries, absent(2, np.int32)), _lay_out(points, scale, sort)
     # Large trees share their own work out among the threads.
     seconds = min(count, others) * batch * (100 + 3 * dim) * 1e-9
-    fresh = not queries.geometry and not points.geometry
+    fresh = "numba" not in queries.geometry and "numba" not in points.geometry
     own, layout = run_each(
         [functools.partial(_lay_out, cloud, scale, True) for cloud in (queries, points)],
         seconds if fresh and (count + others) * (dim + 30) < 2e6 else 0,

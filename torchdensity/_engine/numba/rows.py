@@ -27,7 +27,7 @@ def rows_are_quicker(queries: Cloud, points: Cloud) -> bool:
         return False
     if dim <= BOX_DIMENSIONS and worth_sorting(queries, points):
         return False
-    in_tiles = 8 + dim + (0 if points.geometry else 10 + 1.5 * dim)
+    in_tiles = 8 + dim + (0 if "numba" in points.geometry else 10 + 1.5 * dim)
     return others * (in_tiles - count * (5 + 0.07 * dim)) > _FIXED_COST
 
 

@@ -1,5 +1,7 @@
 """Launching the Numba kernel sum."""
 
+import operator
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -35,9 +37,10 @@ VARIANTS = [(name,) for name in KERNELS]
 
 
 def _values(cloud: Cloud, layout: Layout) -> Values:
-    if (known := cloud.layouts.get("numba")) and known[0] is layout.tree.tiles:
+    tree, key = layout.tree, ("numba values", cloud.ids is None)
+    sources = (tree.tiles, cloud.log_weight, cloud.sign, cloud.stretch, cloud.ids)
+    if (known := cloud.geometry.get(key)) and all(map(operator.is_, known[0], sources)):
         return known[1]
-    tree = layout.tree
     zeros = np.zeros(tree.order.shape, tree.radius.dtype)
     ones = zeros + 1
     values = Values(
@@ -50,7 +53,7 @@ def _values(cloud: Cloud, layout: Layout) -> Values:
         np.empty_like(tree.radius),
     )
     bound_weights(tree, values, cloud.coords.shape[1])
-    cloud.layouts["numba"] = (tree.tiles, values)
+    cloud.geometry[key] = (sources, values)
     return values
 
 

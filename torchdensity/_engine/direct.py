@@ -1,0 +1,186 @@
+"""Small Gaussian sums on the CPU, by one compiled call forward and one backward.
+
+Sorting could not repay itself here, and every torch operation would show in the time. Anything
+unusual, such as a NaN or a query far out in the tails, is handed back to the general path.
+"""
+
+import math
+from collections.abc import Callable
+from types import ModuleType
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.function import FunctionCtx
+
+from torchdensity._engine.dispatch import compiled_backend, report
+from torchdensity._engine.gradients import DEEPEST, WIDEST_FLOAT32_MATRIX
+from torchdensity._engine.operands import NOTHING_WANTED, Operands, Wanted, spread_out
+from torchdensity._engine.plan import TIGHTEST_FLOAT32, Plan
+from torchdensity._engine.problem import TOLERANCE, safe_range
+from torchdensity._engine.reference import Reference
+from torchdensity._engine.whitening import Whitener
+from torchdensity._runtime.tensors import as_array, cast
+from torchdensity._runtime.upstream import in_func_transform
+
+# Past these, pruning and products win. With gradients every pair is stored, in at most 8 MiB.
+MOST_PAIRS, _MOST_WORK, _MOST_POINTS, _MOST_AXES = 2**20, 1.5e8, 2**15, 1024
+_DEEPEST_VALUE = 1e28
+_NO_IDS = np.empty((0, 0), np.int64)
+
+
+class _Call(NamedTuple):
+    loops: ModuleType
+    reference: Reference
+    operands: Operands
+    normaliser: float | None
+    general: Callable[[Operands], Tensor]  # the same function, by the general path
+
+
+def direct_log_sum(
+    operands: Operands,
+    reference: Reference,
+    rtol: float | None,
+    wanted: Wanted,
+    normaliser: float | None,
+    general: Callable[[Operands, float | None], Tensor],
+) -> Tensor | None:
+    """As ``log_kernel_sum`` with the Gaussian kernel, or None if this way does not suit."""
+    query = operands.query
+    (batch, count, dim), points = query.shape, operands.data.shape[1]
+    pairs = batch * count * points
+    if not (0 < pairs <= MOST_PAIRS and pairs * dim <= _MOST_WORK and query.is_cpu):
+        return None
+    if points > _MOST_POINTS or dim > _MOST_AXES or wanted.weights or wanted.scales:
+        return None
+    if rtol is not None and rtol < TIGHTEST_FLOAT32 and query.dtype == torch.float32:
+        return None
+    backend = compiled_backend("direct", query, 0)
+    if backend is None or reference.per_point(query.dtype).spoiled is not None:
+        return None
+    if operands.has_matrix:
+        return _whitened(operands, reference, rtol, wanted, normaliser, general)
+
+    log_unit = reference.per_point(query.dtype).log_unit if normaliser is None else None
+
+    def same(operands: Operands) -> Tensor:
+        value = general(operands, normaliser)
+        return value if log_unit is None else cast(value - log_unit, query.dtype)
+
+    call = _Call(backend.loops, reference, operands, normaliser, same)
+    if wanted is NOTHING_WANTED or not any(wanted):
+        found = _forward(call, False)
+        value = found and found.value
+    else:
+        value = _Direct.apply(call, query, operands.data, operands.metric)
+    if value is None:
+        return None
+    report(backend.name, "pairs", batch * count, points)
+    return value if log_unit is None else value + log_unit
+
+
+def _whitened(
+    operands: Operands,
+    reference: Reference,
+    rtol: float | None,
+    wanted: Wanted,
+    normaliser: float | None,
+    general: Callable[[Operands, float | None], Tensor],
+) -> Tensor | None:
+    """A matrix bandwidth, if rounding the whitened points is harmless. Autograd follows the whitening."""
+    data, dtype = operands.data, operands.data.dtype
+    safe = safe_range(rtol or TOLERANCE[dtype], dtype)
+    if wanted.metric and dtype == torch.float32:
+        safe = min(safe, WIDEST_FLOAT32_MATRIX)
+
+    def whiten() -> tuple[Whitener, Reference, Tensor]:
+        whitener = Whitener(operands.metric, data, safe)
+        points = data if whitener.keeps_residuals else whitener(data)[0]
+        unit = operands.metric.new_ones(len(data), 1)
+        return whitener, Reference(points, reference.weights, None, reference.checked), unit
+
+    if operands.scales is not None:
+        return None
+    if reference.kept and not (wanted.metric or wanted.data):
+        store = Plan.of(reference, operands, "gaussian", rtol).points.layouts
+        whitener, points, unit = reference.keep("direct", whiten, store)
+    else:
+        whitener, points, unit = whiten()
+    if whitener.keeps_residuals:
+        return None
+    plain = operands._replace(query=whitener(operands.query)[0], data=points.data, metric=unit)
+    if normaliser is None or (len(data) == 1 and not wanted.metric):
+        normaliser = None if normaliser is None else normaliser + whitener.log_determinant
+        return direct_log_sum(plain, points, rtol, plain.wanted, normaliser, general)
+    value = direct_log_sum(plain, points, rtol, plain.wanted, normaliser, general)
+    return None if value is None else value - cast(operands.log_determinant(), dtype)
+
+
+class _Packed(NamedTuple):
+    points: np.ndarray | None  # None if they are not fit for the loops
+    ids: Tensor | None
+    log_unit: float  # of the first set
+
+
+class _Found(NamedTuple):
+    value: Tensor
+    state: object  # what the backward loop takes
+
+
+def _packed(call: _Call) -> _Packed:
+    reference, ids = call.reference, call.operands.data_ids
+    packed = reference.derived.get(("packed", ids is None))
+    if not (isinstance(packed, _Packed) and packed.ids is ids):
+        each = reference.per_point(reference.data.dtype)
+        points = call.loops.pack(reference.data, each.log_weight, each.stretch, ids)
+        packed = _Packed(points, ids, 0.0 if each.log_unit is None else float(each.log_unit[0]))
+        reference.derived["packed", ids is None] = packed
+    return packed
+
+
+def _forward(call: _Call, for_gradients: bool) -> _Found | None:
+    packed, operands, normaliser = _packed(call), call.operands, call.normaliser
+    if packed.points is None:
+        return None
+    value, lowest, state = call.loops.forward(
+        as_array(operands.query),
+        packed.points,
+        operands.data.shape[1],
+        as_array(operands.metric),
+        _NO_IDS if operands.query_ids is None else as_array(operands.query_ids),
+        math.nan if normaliser is None else packed.log_unit - normaliser,
+        for_gradients,
+    )
+    deepest = DEEPEST[operands.query.dtype] if for_gradients else _DEEPEST_VALUE
+    return _Found(torch.from_numpy(value), state) if lowest > -deepest else None
+
+
+class _Context(FunctionCtx):
+    call: _Call
+    state: object
+    saved_tensors: tuple[Tensor, Tensor, Tensor]
+    needs_input_grad: tuple[bool, ...]
+
+
+class _Direct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: _Context, call: _Call, *inputs: Tensor) -> Tensor | None:
+        if (found := _forward(call, True)) is None:
+            return None
+        ctx.call, ctx.state = call, found.state
+        ctx.save_for_backward(*inputs)
+        return found.value
+
+    @staticmethod
+    def backward(ctx: _Context, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        (query, data, metric), needed, call = ctx.saved_tensors, ctx.needs_input_grad[1:], ctx.call
+        if not (torch.is_grad_enabled() or in_func_transform()):
+            return None, *call.loops.backward(ctx.state, as_array(upstream), *needed)
+        with torch.enable_grad():
+            # Fresh views, since one tensor may be both the queries and the data.
+            inputs = query.view_as(query), data.view_as(data), metric.view_as(metric)
+            value = call.general(Operands(*inputs, *call.operands[3:]))
+        chosen = [tensor for tensor, on in zip(inputs, needed, strict=True) if on]
+        found = torch.autograd.grad(value, chosen, upstream, create_graph=torch.is_grad_enabled())
+        return None, *spread_out(found, needed)

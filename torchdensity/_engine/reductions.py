@@ -1,0 +1,73 @@
+"""The engine's front door for kernel sums: picks the way that suits the call and its caller."""
+
+import dataclasses
+
+import torch
+from torch import Tensor
+
+from torchdensity._engine.autograd import EagerRule, Rule, run_forward
+from torchdensity._engine.direct import direct_log_sum
+from torchdensity._engine.dispatch import forced_backend
+from torchdensity._engine.log_sum import LogSum
+from torchdensity._engine.operands import Operands
+from torchdensity._engine.operators import opaque_log_sum
+from torchdensity._engine.plain import plain_log_sum, query_chunks
+from torchdensity._engine.reference import Reference
+from torchdensity._kernels.lookup import named_kernel
+from torchdensity._runtime.tensors import cast
+from torchdensity._runtime.upstream import in_forward_mode, in_func_transform
+
+
+def log_kernel_sum(
+    operands: Operands,
+    reference: Reference,
+    kernel: str,
+    rtol: float | None = None,
+    baseline: Tensor | None = None,
+    normaliser: float | None = None,
+) -> Tensor:
+    """Differentiable (B, M) log sums over the operands' ``reference``.
+
+    Args:
+        baseline: (B, M) log sums that these will be added to, and need only be accurate beside.
+        normaliser: if given, it and the bandwidth's log determinant are taken off, and the result
+            has the queries' type.
+    """
+    if in_forward_mode():
+        # Nested forward-mode derivatives of a custom function are silently zero.
+        chunks = query_chunks(operands)
+        value = torch.cat([plain_log_sum(chunk, named_kernel(kernel)) for _, chunk in chunks], 1)
+        return _normalised(value, operands, normaliser)
+    if torch.compiler.is_compiling():
+        value = opaque_log_sum(operands, kernel, rtol, reference.checked)
+        return _normalised(value, operands, normaliser)
+    wanted = operands.wanted
+    call = LogSum(kernel, rtol, reference.checked, wanted, forced_backend())
+    if in_func_transform():
+        return _normalised(Rule.apply(call, *operands)[0], operands, normaliser)
+
+    def recomputed(operands: Operands, normaliser: float | None) -> Tensor:
+        again = dataclasses.replace(call, wanted=operands.wanted)
+        return _normalised(Rule.apply(again, *operands)[0], operands, normaliser)
+
+    if kernel == "gaussian":
+        found = direct_log_sum(operands, reference, rtol, wanted, normaliser, recomputed)
+        if found is not None:
+            return found
+    call.reference, call.baseline = reference, baseline
+    value = EagerRule.apply(call, *operands)[0] if any(wanted) else run_forward(operands, call)[0]
+    return _normalised(value, operands, normaliser)
+
+
+def _normalised(value: Tensor, operands: Operands, normaliser: float | None) -> Tensor:
+    if normaliser is None:
+        return value
+    whole = cast(operands.log_determinant() + normaliser, value.dtype)
+    return cast(value - whole, operands.query.dtype)
+
+
+def first_moments(
+    operands: Operands, reference: Reference, kernel: str, rtol: float | None
+) -> Tensor:
+    """The engine's columns up to the first moments, for finite queries and without gradients."""
+    return LogSum(kernel, rtol, reference.checked, reference=reference).first_moments(operands)
