@@ -87,8 +87,9 @@ def test_the_cube_includes_its_faces(backend, side, step):
 def test_bad_weights(weights):
     with pytest.raises(ValueError, match="sample_weight"):
         td.KernelDensity(1).fit([0, 1, 2], sample_weight=weights)
-    with pytest.raises(ValueError, match="weights"):
-        kde_log_prob([[0]], [[0], [1], [2]], 1, weights=weights)
+    if all(map(math.isfinite, weights)):
+        with pytest.raises(ValueError, match="weights"):
+            kde_log_prob([[0]], [[0], [1], [2]], 1, weights=weights)
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
@@ -96,8 +97,29 @@ def test_bad_data_names_the_first_row(bad):
     data = [[0, 0], [1, 1], [1, bad], [bad, 0]]
     with pytest.raises(ValueError, match="row 2"):
         td.KernelDensity(1).fit(data)
-    with pytest.raises(ValueError, match="row 2"):
-        kde_log_prob([[0, 0]], data, 1)
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+@pytest.mark.parametrize("spoiled", ["data", "weights", "scales", "bandwidth"])
+def test_an_overflow_reaches_the_loss_and_the_gradients_of_its_own_set(backend, bad, spoiled):
+    shapes = {"data": (2, 5, 3), "weights": (2, 5), "scales": (2, 5), "bandwidth": (2, 3)}
+    inputs = {name: torch.rand(shape) + 0.5 for name, shape in shapes.items()}
+    inputs[spoiled][0, 1] = bad
+    query = torch.rand(2, 4, 3, requires_grad=True)
+    data = inputs["data"].requires_grad_()
+    value = kde_log_prob(query, bandwidth_type="diagonal", **inputs)
+    value.sum().backward()
+    for result in (value, query.grad, data.grad):
+        assert result[0].isnan().all() and result[1].isfinite().all()
+
+
+@pytest.mark.parametrize("distance", [1e3, 1e6, 1e9])
+def test_a_far_querys_pull_on_the_data_balances_its_own(backend, dtype, distance):
+    data = torch.randn(200, 10, dtype=dtype, requires_grad=True)
+    query = torch.full((1, 10), distance, dtype=dtype, requires_grad=True)
+    kde_log_prob(query, data, 1.0).backward()
+    torch.testing.assert_close(data.grad.sum(0), -query.grad[0], rtol=1e-4, atol=0)
+    torch.testing.assert_close(query.grad, -query.detach(), rtol=1e-2, atol=0)
 
 
 def test_a_nan_query_spoils_its_own_row_alone(backend):
