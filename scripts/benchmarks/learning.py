@@ -87,3 +87,17 @@ def step(device, data, dim, n, dtype="float32"):
 
     peers = {"cdist": lambda: Contender(lambda: gradient(three_lines))}
     return Job(lambda: gradient(td.functional.kde_log_prob), peers, accuracy)
+
+
+def evaluation(device, data, dim, n, m, dtype="float32"):
+    """A trainable model in ``eval()``, beside a fixed one of the same bandwidth."""
+    x, q = datasets.data_and_queries(data, n, m, dim, dtype, device)
+    h = datasets.bandwidth(data, x)
+    trainable, fixed = (td.KernelDensity(h, trainable=on).fit(x).eval() for on in (True, False))
+    expected = fixed(q)
+    peers = {"a fixed model": lambda: Contender(lambda: fixed.score_samples(q))}
+    return Job(
+        lambda: trainable.score_samples(q),
+        peers,
+        lambda v: f"differs by {(v - expected).abs().max():.0e}",
+    )
