@@ -138,7 +138,7 @@ def test_loo_and_mean_shift_gain_without_changing(monkeypatch):
             td.MeanShift(1.0).fit(data).labels_,
         )
     assert served(passes, "grid") > served(passes, "pairs")
-    monkeypatch.setattr("torchdensity._engine.dispatch.could_pay", lambda *_: False)
+    monkeypatch.setattr("torchdensity._engine.sums.could_pay", lambda *_: False)
     torch.testing.assert_close(
         td.KernelDensity("loo").fit(data).bandwidth_, width, rtol=0.01, atol=0
     )

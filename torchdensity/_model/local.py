@@ -10,14 +10,20 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from torchdensity._engine.local.shapes import DenseShapes, LowRankShapes, Shapes, centred_rows
+from torchdensity._engine.local.shapes import (
+    DenseShapes,
+    Frame,
+    LowRankShapes,
+    Rows,
+    Shapes,
+    centred_rows,
+)
 from torchdensity._runtime.tensors import cast, widest_float
 
 # Up to here a matrix for each kernel is the quicker form, and its memory is bearable.
 DENSE_DIMENSIONS = 40
 _CHUNK_ELEMENTS = 2**20
 
-Rows = Tensor | slice
 _ALL = slice(None)
 
 
@@ -102,8 +108,8 @@ class LocalCovariances(ABC):
     def __getitem__(self, rows: Rows) -> Self: ...
 
     @abstractmethod
-    def engine_form(self) -> tuple[Shapes, Tensor]:
-        """The shapes as the loops take them, and ``log_determinants``."""
+    def engine_form(self) -> tuple[Shapes, Tensor, Frame]:
+        """The shapes as the loops take them, ``log_determinants``, and the shapes' coordinates."""
 
     def log_determinants(self) -> Tensor:
         """(K,): of the factors, which is half that of the covariances."""
@@ -155,8 +161,10 @@ class DenseCovariances(LocalCovariances):
     def __getitem__(self, rows: Rows) -> Self:
         return replace(self, factors=self.factors[rows])
 
-    def engine_form(self) -> tuple[Shapes, Tensor]:
-        return DenseShapes(_inverse(_wide(self.factors))), self.log_determinants()
+    def engine_form(self) -> tuple[Shapes, Tensor, Frame]:
+        whitening = torch.cat([_inverse(_wide(part)) for part in self.factors.split(4096)])
+        shapes = DenseShapes(whitening.contiguous(), self.variances().detach())
+        return shapes, self.log_determinants(), Frame()
 
     def log_determinants(self) -> Tensor:
         return _wide(self.factors.diagonal(dim1=1, dim2=2)).log().sum(1)
@@ -203,7 +211,7 @@ class LowRankCovariances(LocalCovariances):
 
     anchors: Tensor  # (N, D)
     neighbours: Tensor  # (K, R) rows of the anchors
-    loadings: Tensor  # (K, 1) or (K, R) to multiply the offsets by, or matrices (K, R, R)
+    loadings: Tensor  # (K, 1) or (K, R) to multiply the offsets by, or lower triangular (K, R, R)
     floor: Tensor  # (K,)
     base: Tensor  # (D,) widths, or lower triangular (D, D)
 
@@ -236,24 +244,28 @@ class LowRankCovariances(LocalCovariances):
             return self
         return DenseCovariances(torch.cat([_cholesky(self.covariances(p)) for p in self._parts()]))
 
-    def engine_form(self) -> tuple[LowRankShapes, Tensor]:
+    def engine_form(self) -> tuple[LowRankShapes, Tensor, Frame]:
         base, floor, (_, dim) = _wide(self.base), _wide(self.floor), self.shape
-        origin = _wide(self.anchors).detach().median(0).values
-        metric = 1 / base if base.ndim == 1 else _inverse(base)
-        shapes = LowRankShapes(origin, metric, origin, self.neighbours, origin, 1 / floor)
-        anchors = shapes.whiten(self.anchors)
+        sample = self.anchors[:: 1 + len(self.anchors) // 256].detach()
+        frame = Frame(
+            _wide(sample).median(0).values, 1 / base if base.ndim == 1 else _inverse(base)
+        )
+        anchors = frame.enter(self.anchors)
         identity = torch.eye(self.neighbours.shape[1], dtype=base.dtype, device=base.device)
         projections, logs = [], []
         for rows in self._parts():
-            directions = self._directions(rows, anchors)
-            factors = _cholesky(directions @ directions.mT + floor[rows, None, None] * identity)
+            offsets = centred_rows(anchors, self.neighbours[rows])
+            products = self._loaded(rows, self._loaded(rows, offsets @ offsets.mT).mT)
+            factors = _cholesky(products + floor[rows, None, None] * identity)
             loadings = self._loaded(rows, identity)
             projections.append(torch.linalg.solve_triangular(factors, loadings, upper=False))
             logs.append(factors.diagonal(dim1=1, dim2=2).log().sum(1))
         shared = (base if base.ndim == 1 else base.diagonal()).log().sum()
         logs_of_floor = (dim - len(identity)) / 2 * floor.log()
-        shapes = shapes._replace(anchors=anchors, projections=torch.cat(projections))
-        return shapes, torch.cat(logs) + logs_of_floor + shared
+        shapes = LowRankShapes(
+            anchors, self.neighbours.long(), torch.cat(projections).contiguous(), 1 / floor
+        )
+        return shapes, torch.cat(logs) + logs_of_floor + shared, frame
 
     def covariances(self, rows: Rows = _ALL) -> Tensor:
         directions, base = self._directions(rows, self.anchors), self._base_matrix
@@ -292,7 +304,7 @@ class LowRankCovariances(LocalCovariances):
         known, others = len(given), [d for d in range(self.shape[1]) if d not in given]
         both = self._of_axes([*given, *others])
         first, base = self._of_axes(list(given)), both._base_matrix
-        shapes, log_determinants = first.engine_form()
+        shapes, log_determinants, _ = first.engine_form()
         steps = _wide(offsets) @ _inverse(base[:known, :known]).mT
         # What the base's own regression on the given axes leaves of the anchors.
         regression = base[known:, :known].mT
