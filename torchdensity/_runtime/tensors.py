@@ -117,7 +117,8 @@ def _first_row(bad: Tensor) -> str:
 
 
 def check_size(count: int, features: int, name: str) -> None:
-    if count > MAX_POINTS:
+    # A symbolic count, under torch.export, is left unconstrained.
+    if type(count) is int and count > MAX_POINTS:
         raise ValueError(f"{name} has {count:,} rows; the limit is {MAX_POINTS:,}")
     if features == 0:
         raise ValueError(

@@ -1,5 +1,6 @@
 """What every estimator shares, and how it reads its data and its queries."""
 
+import math
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,11 +12,14 @@ from torchdensity._runtime.arrays import shape_of
 from torchdensity._runtime.categorical import Categories, find_categories, read_categories
 from torchdensity._runtime.tables import Table, as_table, by_label
 from torchdensity._runtime.tensors import MAX_POINTS, as_float_tensor, check_points, check_size
+from torchdensity.estimators.exporting import exportable
 from torchdensity.estimators.fitted import fitting
 from torchdensity.estimators.saved import Saved
 from torchdensity.estimators.settings import NotFittedError
 
 __all__ = ["Estimator", "NotFittedError", "column_labels", "fitting", "like_input"]
+
+_EXPORTED = {"forward", "p_value", "class_log_prob"}
 
 
 def like_input(result: Tensor, given: Any) -> Any:
@@ -44,6 +48,13 @@ class Estimator(Saved):
     _other_labels: list[Any] | None = None  # and if not
     _categories: Categories | None = None
     _flat: bool  # fitted on (N,), so it scores elementwise
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        # A user's subclass is traced down to the package's own verbs.
+        if cls.__module__.startswith("torchdensity."):
+            for verb in _EXPORTED & vars(cls).keys():
+                setattr(cls, verb, exportable(vars(cls)[verb]))
 
     @property
     def feature_names_in_(self) -> np.ndarray:
@@ -121,12 +132,12 @@ class Estimator(Saved):
             X = self._by_name(X, name)
         elif X.ndim == 2 and not self._flat and self._categories is None:
             count, given = X.shape
-            if given != features or count > MAX_POINTS:
+            if given != features or (type(count) is int and count > MAX_POINTS):
                 self._check_features(given, name)
                 check_size(count, given, name)
             return as_float_tensor(X, name, self._placement.device), (count,)
         if shape := self._score_shape(shape_of(X), name, check=False):
-            check_size(torch.Size(shape).numel(), 1, name)
+            check_size(math.prod(shape), 1, name)
         numeric = isinstance(X, Tensor) or (isinstance(X, np.ndarray) and X.dtype.kind in "fiub")
         if self._categories is not None and not numeric:
             X, _ = read_categories(X, name, self._categories, features == 1)
@@ -146,3 +157,16 @@ class Estimator(Saved):
     def _as_query(self, points: Tensor) -> Tensor:
         """What ``_query_points`` gave, in the shape to pass it again."""
         return points[:, 0] if self._flat else points
+
+    def _answer_shape(self) -> tuple[int, ...]:
+        """Of what ``forward`` gives for one query."""
+        return ()
+
+    def _result_like(self, verb: str, X: Tensor, **others: Tensor) -> Tensor:
+        """An empty tensor like the verb's result, which ``torch.export`` must know beforehand."""
+        query = as_float_tensor(X, "X", self._placement.device)
+        shape = self._score_shape(tuple(query.shape), "X")
+        dtype = torch.promote_types(query.dtype, getattr(self, self._rounded[0]).dtype)
+        return query.new_empty(
+            (*shape, *(() if verb == "p_value" else self._answer_shape())), dtype=dtype
+        )

@@ -106,6 +106,9 @@ class Classifier(Estimator):
         if not is_transformed():
             check_points(query, "X")
 
+    def _answer_shape(self) -> tuple[int, ...]:
+        return (len(self._classes),)
+
     def _best_classes(self, X: Any) -> Tensor:
         return self(X).argmax(-1)
 
@@ -113,7 +116,7 @@ class Classifier(Estimator):
         """``answer(X)`` without gradients, never working on all rows and all classes at once."""
         query, shape = self._query_points(X)
         step = max(_CELLS_AT_ONCE // len(self._classes), 1)
-        with torch.set_grad_enabled(False):
+        with torch.no_grad():
             if is_transformed() or len(query) <= step:
                 result = answer(self._as_query(query))
             else:
@@ -139,7 +142,7 @@ class Classifier(Estimator):
 
     def predict_proba(self, X: Any) -> Any:
         """Posteriors, in the order of ``classes_``; NumPy unless ``X`` is a tensor."""
-        return like_input(self._in_slices(self, X).exp_(), X)
+        return like_input(self._in_slices(lambda rows: self(rows).exp(), X), X)
 
     def predict(self, X: Any) -> Any:
         """Labels: a tensor if ``X`` is one and the labels are numbers, else NumPy."""

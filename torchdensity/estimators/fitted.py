@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchdensity._runtime.tensors import widest_float
 from torchdensity._runtime.upstream import is_transformed, revision
+from torchdensity.estimators.link import LINK, Link
 from torchdensity.estimators.settings import NotFittedError, Settings
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
@@ -80,6 +81,31 @@ class Fitted(Settings):
 
     def __init__(self, ignored: dict[str, Any] | None = None, /, **parameters: Any) -> None:
         super().__init__(ignored, _placement=_UNPLACED, _moved=False, _cache={}, **parameters)
+        self._link()
+
+    def _link(self) -> None:
+        self._buffers[LINK] = Link.of(self, self._placement.device)
+        self._non_persistent_buffers_set.add(LINK)
+
+    @fitting
+    def _follow(self, source: "Fitted") -> None:
+        """Take a copy of the fitted state of ``source``, leaving parameters and buffers alone."""
+        if type(source) is not type(self) or not source.__sklearn_is_fitted__():
+            return
+        if (identity := source._recall("identity")) is None:
+            source._remember("identity", identity := object())
+        if self._recall("identity") is identity:
+            return
+        device = (self if self._moved or self.__sklearn_is_fitted__() else source)._placement.device
+
+        def copied(path: str, tensor: Tensor) -> Tensor:
+            result = on_device(tensor.detach(), device, path)
+            return result.clone() if result.device == tensor.device else result
+
+        state = {name: getattr(source, name) for name in self._state_names()}
+        state |= {name: map_tensors(copied, state[name], name) for name in self._tensors}
+        self._commit(device, **state)
+        self._remember("identity", identity)
 
     def __sklearn_is_fitted__(self) -> bool:
         return "n_features_in_" in self.__dict__
@@ -94,7 +120,8 @@ class Fitted(Settings):
 
     def _commit(self, device: torch.device, **state: Any) -> None:
         if device != self._placement.device:
-            state["_placement"] = _placed(self._placement.dtype, device)
+            self.__dict__["_placement"] = _placed(self._placement.dtype, device)
+            self._link()
         self.__dict__.update(state, _cache={})
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -167,12 +194,15 @@ class Fitted(Settings):
         state = {
             n: map_tensors(follow, v, n) for n, v in self.__dict__.items() if n in self._tensors
         }
-        buffers = {name: map_tensors(follow, t, name) for name, t in self._buffers.items()}
+        buffers = {
+            name: map_tensors(follow, t, name) for name, t in self._buffers.items() if name != LINK
+        }
         placement = fn(_within_reach(self._placement, device))
         super()._apply(lambda tensor: fn(_within_reach(tensor, device)), recurse)
         self._buffers.update(buffers)
         self._moved |= device != self._placement.device
         self.__dict__.update(state, _placement=placement, _cache={})
+        self._link()
         return self
 
 

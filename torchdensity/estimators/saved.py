@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from torchdensity._runtime import jsonable
 from torchdensity.estimators.fitted import Fitted, fitting, map_tensors, on_device
+from torchdensity.estimators.link import LINK
 
 FORMAT_VERSION = 2
 DESCRIPTION = "description"
@@ -183,24 +185,21 @@ class Saved(Fitted):
 
     # Pickles and copies
 
-    def _attributes(self) -> dict[str, Any]:
-        attributes: dict[str, Any] = super().__getstate__()
-        tensors = {
-            n: map_tensors(_trimmed, v, n) for n, v in attributes.items() if n in self._tensors
+    def _attributes(self, state: dict[str, Any]) -> dict[str, Any]:
+        """Everything that the model holds and cannot make again, with this for its fitted state."""
+        tensors = {n: map_tensors(_trimmed, v, n) for n, v in state.items() if n in self._tensors}
+        own = {
+            "_cache": {},
+            "_parameters": dict(self._parameters),
+            "_buffers": self._buffers | {LINK: None},
         }
-        return attributes | tensors | {"_cache": {}}
+        return super().__getstate__() | state | tensors | own
 
+    @fitting
     def __getstate__(self) -> dict[str, Any]:
         """Beside the saved state go the Module's own attributes, and any that a user has added."""
-        attributes = super().__getstate__() | {"_cache": {}}
-        if self.__sklearn_is_fitted__():
-            for name in self._state_names():
-                attributes.pop(name, None)
-            for name, value in self._saved_state().items():
-                attributes[name] = (
-                    map_tensors(_trimmed, value, name) if name in self._tensors else value
-                )
-        return attributes | {"_format_version": FORMAT_VERSION}
+        state = self._saved_state() if self.__sklearn_is_fitted__() else {}
+        return self._attributes(state) | {"_format_version": FORMAT_VERSION}
 
     @fitting
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -219,16 +218,20 @@ class Saved(Fitted):
             fresh = type(self)(**parameters)
             self._parameters = fresh._parameters | self._parameters
             self._buffers = fresh._buffers | self._buffers
+        self._link()
         if fitted:
             self._restore(self._placement.device, parameters, fitted)
 
     def __copy__(self) -> Self:
-        twin = object.__new__(type(self))
-        twin.__dict__.update(self._attributes())
-        return twin
+        return self._twin(object.__new__(type(self)), lambda attributes: attributes)
 
-    @fitting
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = object.__new__(type(self))
-        twin.__dict__.update(copy.deepcopy(self._attributes(), memo))
+        return self._twin(twin, lambda attributes: copy.deepcopy(attributes, memo))
+
+    @fitting
+    def _twin(self, twin: Self, copied: Callable[[dict[str, Any]], dict[str, Any]]) -> Self:
+        state = {name: value for name, value in self.__dict__.items() if name in self._tensors}
+        twin.__dict__.update(copied(self._attributes(state)))
+        twin._link()
         return twin
