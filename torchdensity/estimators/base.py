@@ -132,10 +132,10 @@ class Estimator(Saved):
             X = self._by_name(X, name)
         elif X.ndim == 2 and not self._flat and self._categories is None:
             count, given = X.shape
-            if given != features or (type(count) is int and count > MAX_POINTS):
-                self._check_features(given, name)
-                check_size(count, given, name)
-            return as_float_tensor(X, name, self._placement.device), (count,)
+            if type(count) is int and count <= MAX_POINTS and given == features:
+                return as_float_tensor(X, name, self._placement.device), (count,)
+        if torch.jit.is_tracing():  # type: ignore[attr-defined]
+            raise RuntimeError("a trace would freeze the model's choices; use torch.export")
         if shape := self._score_shape(shape_of(X), name, check=False):
             check_size(math.prod(shape), 1, name)
         numeric = isinstance(X, Tensor) or (isinstance(X, np.ndarray) and X.dtype.kind in "fiub")
