@@ -81,18 +81,29 @@ def group_equal_rows(x: Array) -> tuple[Array, Array] | None:
     return members, groups
 
 
-def rounding_step(column: Array, tied_in_distinct_rows: bool) -> float:
-    """The spacing of the values that an axis was rounded to, or 0."""
+def _popular_gaps(column: Array) -> Array:
     values, counts = np.unique(column.astype(np.float64), return_counts=True)
     if len(values) in (1, len(column)):
-        return 0.0
+        return values[:0]
     # A few finer values among mostly whole numbers do not make the lattice finer.
     popular = values[counts >= np.median(np.repeat(counts, counts)) / 4]
-    gaps = np.diff(popular if len(popular) > 1 else values)
+    return np.diff(popular if len(popular) > 2 else values)
+
+
+def lattice_step(column: Array) -> float:
+    """The spacing of the even lattice that an axis was rounded to, or 0."""
+    if not len(gaps := _popular_gaps(column)):
+        return 0.0
     multiples = gaps / gaps.min()
     short = multiples[multiples < 50]
-    if len(short) >= 0.3 * len(gaps) and np.mean(np.abs(short - short.round()) < 0.1) >= 0.9:
-        return float(gaps.min())
+    even = len(short) >= 0.3 * len(gaps) and np.mean(np.abs(short - short.round()) < 0.1) >= 0.9
+    return float(gaps.min()) if even else 0.0
+
+
+def rounding_step(column: Array, tied_in_distinct_rows: bool) -> float:
+    """The typical spacing of the values that an axis was rounded to, or 0."""
+    if (step := lattice_step(column)) or not len(gaps := _popular_gaps(column)):
+        return step
     # An uneven lattice, such as logarithms of whole numbers, has neighbouring gaps alike.
     even = len(gaps) > 1 and np.mean(np.abs(np.log(gaps[1:] / gaps[:-1])) < 0.2) > 0.5
     return float(np.median(gaps)) if even or tied_in_distinct_rows else 0.0

@@ -76,6 +76,23 @@ def merge_spreads(one: Spread, other: Spread) -> Spread:
     return Spread(one.origin, weight, concentration, one.mean + gap * share, scatter)
 
 
+def is_constant(means: Tensor, variances: Tensor, dtype: torch.dtype) -> Tensor:
+    """Which columns vary by no more than arithmetic in ``dtype`` would make a constant vary."""
+    return variances.sqrt() <= max(2 * torch.finfo(dtype).eps, 1e-13) * means.abs()
+
+
+def constant_widths(means: Tensor) -> Tensor:
+    """So narrow that any other value is an outlier, yet wider than float32's rounding."""
+    return 1e-6 * means.abs().masked_fill(means == 0, 1.0)
+
+
+def no_spread() -> ValueError:
+    return ValueError(
+        "bandwidth: a rule needs spread, but X has only 1 sample or all its (weighted) rows "
+        "are equal; give the bandwidth as a number"
+    )
+
+
 def usable_covariance(spread: Spread, dtype: torch.dtype) -> tuple[Tensor, list[int]]:
     """The covariance (or variances) made positive definite, and the axes that needed it."""
     covariance = spread.covariance

@@ -13,7 +13,6 @@ from torch import Tensor
 from torchdensity._kernels.formulas import GAUSSIAN, Kernel
 from torchdensity._model.bandwidth import BANDWIDTH_TYPES, Bandwidth, read_bandwidth
 from torchdensity._model.making import make_mixture
-from torchdensity._model.space import FREE, Space
 from torchdensity._model.sphere import to_degrees
 from torchdensity._runtime.arguments import check_choice
 from torchdensity._runtime.progress import ConvergenceWarning
@@ -21,6 +20,7 @@ from torchdensity._runtime.tensors import as_array
 from torchdensity._selection import univariate
 from torchdensity._selection.guards import Guarded, find_rounding, guard
 from torchdensity._selection.learning import Sample, learn_bandwidth
+from torchdensity._selection.request import Request as Request
 from torchdensity._selection.rules import (
     DegenerateDataWarning,
     Spread,
@@ -33,25 +33,6 @@ RULES = ("scott", "silverman", "sheather-jones", "lscv", "loo")
 _WIDE_START = 1.5  # times Scott's rule
 _LARGEST_LOG_SCALE = 10.0
 _NEGLIGIBLE_WEIGHT = 1e-3
-
-
-@dataclass(frozen=True)
-class Request:
-    """What an estimator asks for, and the data to answer from."""
-
-    bandwidth: Any
-    bandwidth_type: str | None
-    kernel: Kernel
-    data: Tensor
-    weights: Tensor | None = None
-    scales: Tensor | None = None
-    random_state: int | None = 0
-    progress: bool = False
-    space: Space = FREE
-
-    @property
-    def wants_matrix(self) -> bool:
-        return self.bandwidth_type == "full" or len(np.shape(self.bandwidth)) == 2
 
 
 @dataclass

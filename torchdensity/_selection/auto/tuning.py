@@ -1,0 +1,129 @@
+"""Choosing the kernels' type and widths, given a pilot."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchdensity._model.local import DENSE_DIMENSIONS
+from torchdensity._selection.auto.kernels import Smoothing
+from torchdensity._selection.auto.pilot import T
+from torchdensity._selection.auto.scoring import Judge
+from torchdensity._selection.auto.trial import Trial
+
+Score = Callable[[Smoothing], Tensor]
+
+# At 1 the kernels of a component coincide, and the rows would no longer show.
+WIDEST = T("WIDEST", 0.95)
+_STRIDE, _MOST_STRIDES = 0.7, 24
+
+
+class Options(NamedTuple):
+    """What the settings leave open; the simplest comes first."""
+
+    kinds: list[str]
+    adaptive: list[bool]
+    pulls: list[float]
+
+
+def tune_width(score: Score, judge: Judge, start: Smoothing) -> Smoothing:
+    """The first maximum on the way from ``start``, or a wider kernel that is nearly as good."""
+    widest = WIDEST if start.pull else 4.0
+
+    def at(strides: int) -> Smoothing:
+        return start._replace(width=min(start.width * _STRIDE**strides, widest))
+
+    best = 0
+    for direction in (1, -1):
+        while abs(best) < _MOST_STRIDES and at(best + direction) != at(best):
+            if not judge.mean(score(at(best + direction))) > judge.mean(score(at(best))):
+                break
+            best += direction
+        if best:
+            break
+    while at(best - 1) != at(best) and not judge.wins(
+        score(at(best)), score(at(best - 1)), T("WIDE", 0.5)
+    ):
+        best -= 1
+    return at(best)
+
+
+def _tune_neighbours(trial: Trial, judge: Judge, base: Smoothing) -> tuple[Smoothing, Tensor]:
+    """The second layer that best completes ``base``, and the scores of both together."""
+    dim, first = len(trial.frame.varying), trial.score(base)
+    dense, most = dim <= DENSE_DIMENSIONS, int(trial.size * 0.4)
+
+    def together(layer: Smoothing) -> tuple[float, Tensor]:
+        if not dense:
+            return 1.0, trial.score(layer)
+        shares, scores = judge.blend(torch.stack([first, trial.score(layer)]), 0.1)
+        return shares[1], scores
+
+    count = min(int(T("K", 2) * dim + T("K0", 10)) if dense else 32, most)
+    best = base._replace(
+        share=1.0, neighbours=count, spread=T("SP", 0.8), floor=T("FL", 0.2), shrink=T("SH", 0.5)
+    )
+    moves = {"floor": (2.0, 1e-3, 2.0), "spread": (1.4, 0.1, 4.0), "shrink": (1.4, 0.1, 1.0)}
+    if dense:
+        moves = {"neighbours": (2.0, min(5, most), min(128, most))} | moves
+    value = judge.mean(together(best)[1])
+    if T("TUNE", 1) and (not dense or judge.wins(together(best)[1], first)):
+        for name, (factor, low, high) in moves.items():
+            for step in (1 / factor, factor):
+                start = best
+                while low <= (moved := getattr(best, name) * step) <= high:
+                    tried = best._replace(**{name: int(moved) if name == "neighbours" else moved})
+                    if not (reached := judge.mean(together(tried)[1])) > value + 1e-3:
+                        break
+                    best, value = tried, reached
+                if best != start:
+                    break
+    share, scores = together(best)
+    return best._replace(share=share), scores
+
+
+def tune(
+    trial: Trial, judge: Judge, options: Options, on_step: Callable[[], object]
+) -> tuple[Smoothing, dict[str, float]]:
+    """A richer option is taken only if it wins by more than the noise. Also returns the gains."""
+    gains: dict[str, float] = {}
+    one_shape = trial.sizes == [1]
+
+    def tuned(start: Smoothing) -> Smoothing:
+        on_step()
+        return tune_width(trial.score, judge, start)
+
+    def contest(name: str, simple: Smoothing, rich: Smoothing) -> Smoothing:
+        gains[name] = judge.gain(trial.score(rich), trial.score(simple))[0]
+        return (
+            rich if judge.wins(trial.score(rich), trial.score(simple), T("RICH", 0.5)) else simple
+        )
+
+    kinds = [kind for kind in options.kinds if kind != "local" or not one_shape] or ["local"]
+    best = tuned(Smoothing(kinds[-1], options.adaptive[-1], WIDEST, options.pulls[-1]))
+    if one_shape and trial.ridge == 1 and "diagonal" in kinds and best.kind == "full":
+        best, kinds = best._replace(kind="diagonal"), kinds[:-1]
+    for kind in reversed(kinds[:-1]):
+        # Where the simpler type is far behind at this width, no other width will save it.
+        simple = best._replace(kind=kind)
+        if not judge.wins(trial.score(best), trial.score(simple), 3.0):
+            simple = tuned(simple)
+        if (best := contest("bandwidth_type", simple, best)).kind != kind:
+            break
+    if len(options.adaptive) > 1 and best.kind != "local":
+        fixed = best._replace(adaptive=False)
+        best = fixed if one_shape else contest("adaptive", tuned(fixed), best)
+    if len(options.pulls) > 1:
+        best = contest("shrinking", tuned(best._replace(pull=0.0)), best)
+    if "local" in options.kinds and len(trial.frame.varying) > 1 and trial.size >= 20:
+        on_step()
+        local = best._replace(kind="local", adaptive=True)
+        both, scores = _tune_neighbours(
+            trial, judge, best if len(trial.frame.varying) > DENSE_DIMENSIONS else local
+        )
+        both = both._replace(kind="local", adaptive=True)
+        gains["neighbours"] = judge.gain(scores, trial.score(best))[0]
+        if both.share and judge.wins(scores, trial.score(best), T("NB", 1.5)):
+            best = both
+    return best._replace(adaptive=best.adaptive or best.kind == "local"), gains

@@ -1,0 +1,94 @@
+"""Choosing each column's warp from a grid, so that the columns together are as normal as can be."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torchdensity._model.warp import LOGARITHM, Warp
+
+_ROWS = 1500
+_POWERS = (LOGARITHM, 0.25, 0.5)
+_DISTANCES = 6
+_SWEEPS = 3
+# What a column's warp must gain, in nats over all rows, to pay for its three numbers.
+COST = 4.0
+
+
+def _candidates(column: Tensor) -> Warp:
+    """Warps of one column, side by side; the first leaves it alone."""
+    ordered, count = column.sort().values, len(column)
+    low, lower, middle, upper, high = (
+        float(ordered[round(share * (count - 1))]) for share in (0, 0.25, 0.5, 0.75, 1)
+    )
+    spread = upper - lower or high - low or 1.0
+    bends = [
+        (centre, spread * size) for centre in (lower, middle, upper) for size in (0.15, 0.5, 1.5)
+    ]
+    third = min(2, count - 1)
+    for end, inner, side in ((low, ordered[third], -1), (high, ordered[-1 - third], 1)):
+        # Fresh rows fall about this far past the last one, and must not meet the bend.
+        nearest = min(max(abs(float(inner) - end), 1e-9 * spread), spread)
+        for step in range(_DISTANCES):
+            distance = nearest * (2 * spread / nearest) ** (step / (_DISTANCES - 1))
+            bends.append((end + side * distance, distance / 2))
+    if low > 0 or high < 0:
+        bends.append((0.0, min(abs(low), abs(high)) / 4))
+    grid = [(0.0, 1.0, 1.0), *((*bend, power) for bend in bends for power in _POWERS)]
+    shift, scale, power = column.new_tensor(grid).T
+    return Warp.about(torch.full_like(shift, middle), shift, scale, power)
+
+
+def _ascend(
+    columns: list[Tensor], gains: list[Tensor], picks: list[int]
+) -> tuple[float, list[int]]:
+    """Improve one column's pick at a time, by what the others leave unexplained of it."""
+    chosen = torch.stack(
+        [options[:, pick] for options, pick in zip(columns, picks, strict=True)], 1
+    )
+    count, dim = chosen.shape
+    ridge = 1e-9 + (dim / count) ** 2
+    correlation = chosen.T @ chosen + ridge * torch.eye(dim, dtype=chosen.dtype)
+    for _ in range(_SWEEPS):
+        before, precision = list(picks), torch.linalg.inv(correlation)
+        for axis, (options, gain) in enumerate(zip(columns, gains, strict=True)):
+            others = precision - precision[axis].outer(precision[axis]) / precision[axis, axis]
+            shared = chosen.T @ options
+            shared[axis] = 0
+            slopes = others @ shared
+            unexplained = (1 + ridge - (slopes * shared).sum(0)).clamp_min(ridge)
+            picks[axis] = pick = int((gain - unexplained.log() / 2).argmax())
+            chosen[:, axis] = options[:, pick]
+            correlation[axis] = correlation[:, axis] = shared[:, pick]
+            correlation[axis, axis] = 1 + ridge
+            slope = slopes[:, pick].clone()
+            slope[axis] = -1
+            precision = others + slope.outer(slope) / unexplained[pick]
+        if picks == before:
+            break
+    total = sum(float(gain[pick]) for gain, pick in zip(gains, picks, strict=True))
+    return total - float(correlation.slogdet()[1]) / 2, picks
+
+
+def fit_warp(values: Tensor, weights: Tensor, movable: list[bool]) -> Warp | None:
+    """The warp of (N, D) varying columns that a Gaussian likes best; None if it is no warp at all."""
+    rows = torch.linspace(0, len(values) - 1, min(len(values), _ROWS)).long()
+    shares = weights[rows] / weights[rows].sum()
+    grids, columns, gains = [], [], []
+    for column, free in zip(values.T, movable, strict=True):
+        grid = _candidates(column)
+        grid = grid if free else grid.select([0])
+        warped = grid.forward(column[rows, None])
+        warped = (warped - shares @ warped) * shares.sqrt()[:, None]
+        deviations = warped.square().sum(0).sqrt().clamp_min(1e-300)
+        gain = shares @ grid.log_slope(column[rows, None]) - deviations.log()
+        gains.append((gain - COST * float(shares @ shares) * grid.bent).nan_to_num(-math.inf))
+        grids.append(grid)
+        columns.append(warped / deviations)
+    # A product of columns straightens only if all are warped at once, and a sum only if none is.
+    starts = [[0] * len(grids), [int(gain.argmax()) for gain in gains]]
+    picks = max(_ascend(columns, gains, start) for start in starts)[1]
+    if not any(picks):
+        return None
+    chosen = [grid.select([pick]) for grid, pick in zip(grids, picks, strict=True)]
+    return Warp(*(torch.cat(field) for field in zip(*chosen, strict=True)))

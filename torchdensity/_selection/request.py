@@ -1,0 +1,42 @@
+"""What an estimator asks of a bandwidth selector."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from torchdensity._kernels.formulas import Kernel
+from torchdensity._model.space import FREE, Space
+
+
+@dataclass(frozen=True)
+class Request:
+    """The settings, and the (N, D) data to answer from."""
+
+    bandwidth: Any
+    bandwidth_type: str | None
+    kernel: Kernel
+    data: Tensor
+    weights: Tensor | None = None  # (N,): the importance of one sighting, so without the counts
+    scales: Tensor | None = None
+    random_state: int | None = 0
+    progress: bool = False
+    space: Space = FREE
+    counts: Tensor | None = None  # (N,): how often each row was seen
+    groups: Tensor | None = None  # (N,) integers: equal ones are held out together
+    adaptive: bool | None = None
+    warp: bool | None = None
+
+    @property
+    def wants_matrix(self) -> bool:
+        return self.bandwidth_type == "full" or len(np.shape(self.bandwidth)) == 2
+
+    @property
+    def masses(self) -> Tensor | None:
+        """Each row's whole weight."""
+        if self.counts is None:
+            return self.weights
+        return (
+            self.counts.to(self.data.dtype) if self.weights is None else self.weights * self.counts
+        )
