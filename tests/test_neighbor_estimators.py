@@ -79,7 +79,7 @@ def test_equals_scikit_learn(backend, weights, metric):
         [0, 1],
         ["b", "a"],
         [True, False],
-        [2.5, -1.0],
+        [2.0, -1.0],
         [b"\xff", b"a"],
         np.array(["2021", "2020"], "M8[D]"),
     ],
@@ -198,3 +198,94 @@ def test_multiples_of_a_vector_are_one_direction(dtype):
         return td.KNeighborsDensity(2, "cosine").fit(data).loo_log_prob()
 
     torch.testing.assert_close(scores([1, 3, 0.1, 7])[:4], scores([1.0] * 4)[:4])
+
+
+@pytest.mark.parametrize(
+    ("options", "area", "volume"),
+    [
+        ({"metric": "manhattan"}, 2, 4 / 3),
+        ({"metric": "chebyshev"}, 4, 8),
+        ({"p": 2}, math.pi, 4 * math.pi / 3),
+        # The squircle x^4 + y^4 = 1, and its solid.
+        ({"p": 4}, 3.708149354602744, 6.481987351786),
+    ],
+)
+def test_each_norm_has_its_own_ball(options, area, volume):
+    for dim, size in ((2, area), (3, volume)):
+        model = density(3 * np.eye(dim), 2, **options)
+        assert model.score(np.zeros(dim)) == pytest.approx(math.log(2 / (dim * size * 3**dim)))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"p": 1, "algorithm": "ball_tree", "leaf_size": 10, "n_jobs": -1, "weights": None},
+        {"metric": "euclidean", "p": 1, "metric_params": None},
+        {"metric": "minkowski", "p": 3, "weights": lambda d: np.exp(-d)},
+        {"metric": "chebyshev", "weights": "distance"},
+    ],
+)
+def test_takes_scikit_learns_arguments(options):
+    (X, y), (query, _) = blobs(), blobs(60, 1)
+    ours = td.KNeighborsClassifier(**options).fit(X, y)
+    theirs = neighbors.KNeighborsClassifier(**options).fit(X, y)
+    np.testing.assert_allclose(ours.predict_proba(query), theirs.predict_proba(query), atol=1e-10)
+    rows = [model.kneighbors(query, 3, return_distance=False) for model in (ours, theirs)]
+    np.testing.assert_array_equal(*rows)
+
+
+@pytest.mark.parametrize("query", [None, blobs(20, 1)[0]], ids=["own rows", "queries"])
+def test_graphs_and_radii_equal_scikit_learns(query):
+    X, _ = blobs()
+    ours, theirs = density(X, 4), neighbors.NearestNeighbors(n_neighbors=4).fit(X)
+    for mode in ("connectivity", "distance"):
+        expected = theirs.kneighbors_graph(query, mode=mode).toarray()
+        np.testing.assert_allclose(ours.kneighbors_graph(query, mode=mode).toarray(), expected)
+    if query is not None:
+        graph = ours.kneighbors_graph(torch.tensor(query), mode="distance")
+        np.testing.assert_allclose(graph.to_dense(), expected)
+    results = (model.radius_neighbors(query, 1.1, sort_results=True) for model in (ours, theirs))
+    for got, expected in zip(*results, strict=True):
+        assert list(map(len, got)) == list(map(len, expected))
+        np.testing.assert_allclose(np.concatenate(got), np.concatenate(expected))
+
+
+@pytest.mark.parametrize("max_rows", [None, 25, 70])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_a_bank_grows_into_the_model_of_its_newest_rows(max_rows, weighted):
+    (X, y), (query, _) = blobs(200), blobs(20, 1)
+    y = np.array(["c", "b", "a"])[np.minimum(y, np.arange(200) // 50)]
+    weights = np.arange(200.0) % 4 if weighted else np.ones(200)
+    bank = td.KNeighborsDensity(3, max_rows=max_rows)
+    voter = td.KNeighborsClassifier(3, max_rows=max_rows)
+    for part in np.split(np.arange(200), [20, 21, 60, 160, 170]):
+        bank.partial_fit(X[part])
+        voter.partial_fit(X[part], y[part], sample_weight=weights[part] if weighted else None)
+        newest = np.arange(part[-1] + 1)[-(max_rows or 200) :]
+        np.testing.assert_allclose(bank.score_samples(query), density(X[newest], 3)(query))
+        real = np.flatnonzero(weights[: part[-1] + 1])
+        rows = np.arange(real[-max_rows] if len(real) >= (max_rows or 999) else 0, part[-1] + 1)
+        whole = td.KNeighborsClassifier(3).fit(X[rows], y[rows], weights[rows])
+        assert (voter.predict(query) == whole.predict(query)).all()
+        assert (voter.kneighbors(query)[1] == whole.kneighbors(query)[1]).all()
+        present = np.isin(voter.classes_, whole.classes_)
+        np.testing.assert_allclose(voter.priors_[present], whole.priors_)
+
+
+def test_a_failed_partial_fit_leaves_the_bank_whole():
+    model = td.KNeighborsClassifier(1).partial_fit([0, 1], [0, 1], classes=[0, 1, 5])
+    for X, y in (([2], ["a"]), ([math.nan], [0]), ([2], [0, 1])):
+        with pytest.raises((ValueError, TypeError)):
+            model.partial_fit(X, y)
+    assert model.predict_proba([9]).tolist() == [[0, 1, 0]]
+
+
+def test_votes_among_many_classes_need_no_column_for_each():
+    random = np.random.default_rng(0)
+    X = np.sort(random.normal(size=900))
+    y = np.arange(900) // 3 + random.integers(2, size=900)
+    model = td.KNeighborsClassifier(6, "distance").fit(X, y)
+    query = random.normal(size=200)
+    assert (model.predict(query) == model.classes_[model.predict_proba(query).argmax(1)]).all()
+    left_out = model.classes_[model(X, exclude=np.arange(900)).argmax(1)]
+    assert model.loo_errors(6)[-1] == pytest.approx(np.mean(left_out != y))

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchdensity._engine.nearest import check_directions, nearest
-from torchdensity._runtime.arguments import check_choice
+from torchdensity._engine.index import Index
+from torchdensity._engine.metric import Metric, check_directions
+from torchdensity._model.neighbors import check_neighbor_count
 from torchdensity.distributed.peers import Peers
 from torchdensity.distributed.shards import Sharded, common_queries
 from torchdensity.estimators.base import fitting
 from torchdensity.estimators.neighbors import NeighborsEstimator
 from torchdensity.estimators.neighbors_classifier import KNeighborsClassifier
-from torchdensity.functional._neighbors import METRICS, check_neighbor_count
 
 _MERGED_CANDIDATES = 2**22
 
@@ -23,11 +23,13 @@ _MERGED_CANDIDATES = 2**22
 class _MergedSearch:
     """The k nearest of all rows are among each rank's own k nearest."""
 
-    def __init__(self, peers: Peers, data: Tensor, sizes: list[int], cosine: bool) -> None:
-        self._peers, self._cosine = peers, cosine
+    def __init__(self, peers: Peers, data: Tensor, sizes: list[int], metric: Metric) -> None:
+        self._peers = peers
         self._first_row, self._total = sum(sizes[: peers.rank]), sum(sizes)
         self._size = len(data)
-        self._prepared: Any = functools.cache(lambda dtype: (data.to(dtype)[None], {}))
+        self._index = functools.cache(
+            lambda dtype: Index(data.to(dtype)[None], metric, checked=True, rounded_to=data.dtype)
+        )
 
     def __call__(self, query: Tensor, k: int, exclude: None) -> tuple[Tensor, Tensor]:
         check_neighbor_count(k, "n_neighbors", self._total)
@@ -45,9 +47,8 @@ class _MergedSearch:
         distances = query.new_full((len(query), k), math.nan)
         rows = torch.zeros_like(distances, dtype=torch.long)
         if (count := min(k, self._size)) and len(query):
-            data, cache = self._prepared(query.dtype)
-            found = nearest(query[None], data, count, None, self._cosine, True, cache)
-            distances[:, :count], rows[:, :count] = found[0][0], found[1][0] + self._first_row
+            found = self._index(query.dtype).nearest(query, count)
+            distances[:, :count], rows[:, :count] = found.distances, found.rows + self._first_row
         return distances, rows
 
 
@@ -64,41 +65,37 @@ class ShardedNeighbors(Sharded):
     def fit(self, X: Any, y: Any = None) -> Self:
         """Copy this rank's rows, which may be none."""
         peers = Peers(self.group)
-        whole, cosine = peers.each(self._checked_estimator)
+        whole = peers.each(self._checked_estimator)
         points, sizes, dtype, facts = self._read_shard(peers, X)
         dim = facts["n_features_in_"]
         if points is None:
             home = X if isinstance(X, Tensor) and not whole._moved else whole._placement
             points = torch.empty(0, dim, device=home.device)
         data = peers.each(lambda: points.to(dtype, copy=True).contiguous())
-        if cosine and dim < 2:
-            raise ValueError("metric: 'cosine' needs at least two features")
-        peers.each(lambda: check_directions(data, "X") if cosine and len(data) else None)
+        facts = facts | peers.each(lambda: whole._search_facts(sum(sizes), dim))
+        metric = Metric(facts["_order"], facts["_cosine"])
+        peers.each(lambda: check_directions(data, "X") if metric.cosine else None)
         # The usual estimator does the rest, given the merged search and the whole data's shape.
         outline = data.new_zeros(()).expand(sum(sizes), dim)
-        state = facts | {
-            "data_": outline,
-            "_k": check_neighbor_count(whole.n_neighbors, "n_neighbors", sum(sizes)),
-            "_cosine": cosine,
-            "_search": _MergedSearch(peers, data, sizes, cosine),
-        }
+        state = facts | {"data_": outline, "_search": _MergedSearch(peers, data, sizes, metric)}
         if isinstance(whole, KNeighborsClassifier):
             state |= whole._label_state(_all_labels(peers, y, len(data)), outline, None)
-            state |= {"weights_": None, "_kept": None, "_by_distance": whole.weights == "distance"}
+            state |= {"weights_": None, "_kept": None}
         whole._commit(data.device, **state)
         self._whole, self.shard_sizes_ = whole, sizes
         return self
 
-    def _checked_estimator(self) -> tuple[Any, bool]:
+    def _checked_estimator(self) -> Any:
         if not isinstance(self.estimator, NeighborsEstimator):
             raise TypeError(
                 "estimator must be a KNeighborsDensity or a KNeighborsClassifier, "
                 f"got {type(self.estimator).__name__}"
             )
-        check_choice(self.estimator.metric, METRICS, "metric")
-        if isinstance(self.estimator, KNeighborsClassifier):
-            check_choice(self.estimator.weights, ("uniform", "distance"), "weights")
-        return self._fresh(), self.estimator.metric == "cosine"
+        if self.estimator.max_rows is not None:
+            raise ValueError(
+                "max_rows: rows on different ranks have no order of arrival; leave it None"
+            )
+        return self._fresh()
 
     @torch.no_grad()
     def _ask(self, verb: str, X: Any, *arguments: Any) -> Any:

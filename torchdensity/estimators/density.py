@@ -1,16 +1,14 @@
 """The verbs that every density estimator shares."""
 
-import math
-import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchdensity._runtime.arguments import check_count, per_point, row_indices
-from torchdensity._runtime.tensors import cast, check_weights, in_ascending_order, widest_float
+from torchdensity._runtime.tensors import check_weights
 from torchdensity.estimators.base import Estimator, like_input
-from torchdensity.estimators.row_index import RowIndex
+from torchdensity.estimators.calibration import Calibrated
 
 
 def sample_weights(values: Any, points: Tensor, allow_all_zero: bool = False) -> Tensor | None:
@@ -66,48 +64,11 @@ class DensityEstimator(Estimator):
         return points.reshape(shape if self._flat else (*shape, self.n_features_in_))
 
 
-class CalibratedDensity(DensityEstimator):
-    """A density that keeps its data, so that its leave-one-out scores can rank a query's."""
-
-    data_: Tensor
+class CalibratedDensity(DensityEstimator, Calibrated):
+    """A density that keeps its data, so that its held-out scores can rank a query's."""
 
     def loo_log_prob(self) -> Tensor:
         raise NotImplementedError
 
-    def _as_points(self, query: Tensor) -> Tensor:
-        """(M, features) queries in the space of ``data_``."""
-        return query
-
-    def p_value(self, X: Any) -> Any:
-        """The chance that a fresh point from the data's source scores this low or lower.
-
-        A query equal to a training row is scored without it, so ``fit(X).p_value(X)`` finds the
-        outliers in X. It is never under 1 / (N + 1). NumPy unless ``X`` is a tensor.
-        """
-        with torch.no_grad():
-            query, shape = self._query_points(X)
-            index, held_out, ranked, shares = self._cached("calibration", self._calibration)
-            dtype = torch.promote_types(query.dtype, held_out.dtype)
-            rows = index.find(self._as_points(query))
-            scores, fresh = held_out[rows].to(dtype), rows < 0
-            scores[fresh] = self(query[fresh, 0] if self._flat else query[fresh]).to(dtype)
-            rank = torch.searchsorted(ranked.to(dtype), scores, right=True)
-            values = torch.where(scores.isnan(), scores, shares[rank].to(dtype))
-            return like_input(values.reshape(shape), X)
-
-    def _calibration(self, _: bool) -> tuple[RowIndex, Tensor, Tensor, Tensor]:
-        scores, weights = self.loo_log_prob(), getattr(self, "weights_", None)
-        if (unreached := float((scores == -math.inf).float().mean())) > 0.01:
-            warnings.warn(
-                f"{unreached:.0%} of the rows lie beyond every other row's kernel, so no p-value can "
-                "be smaller than that; use the gaussian kernel or a wider bandwidth",
-                stacklevel=7,
-            )
-        ranked = in_ascending_order(scores)
-        weights = torch.ones_like(scores) if weights is None else weights[scores.argsort()]
-        weights = weights.to(widest_float(scores.device))
-        # The query counts as one more point, of the weight that a draw from the data would have.
-        own = (weights / weights.sum()) @ weights
-        cumulative = torch.cat([own[None], weights]).cumsum(0)
-        data = cast(self.data_, scores.dtype)
-        return RowIndex(data), scores, ranked, cumulative / cumulative[-1]
+    def _held_out_log_prob(self, groups: Tensor | None) -> Tensor:
+        return self.loo_log_prob()

@@ -1,47 +1,72 @@
-"""What the neighbour estimators share: the search, and the ball that reaches the K-th neighbour."""
+"""What the neighbour estimators share: a bank of rows that can grow, and the searches of it."""
 
-from typing import Any
+from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from torchdensity._engine.nearest import check_directions, nearest
-from torchdensity._runtime.arguments import check_choice
-from torchdensity._runtime.tensors import cast
-from torchdensity.estimators.base import Estimator, like_input
-from torchdensity.estimators.density import excluded_rows
-from torchdensity.functional._neighbors import (
-    METRICS,
+from torchdensity._engine.index import Index
+from torchdensity._engine.metric import Metric, check_directions
+from torchdensity._engine.nearest import nearest
+from torchdensity._engine.search import Neighborhoods
+from torchdensity._model.balls import Tally, find_balls
+from torchdensity._model.neighbors import (
     check_neighbor_count,
     distances_to,
     may_differentiate,
+    read_metric,
+    read_radius,
+    with_gradients,
 )
+from torchdensity._runtime.arguments import check_choice, check_count
+from torchdensity._runtime.labels import object_array
+from torchdensity._runtime.tensors import cast
+from torchdensity._runtime.upstream import is_transformed
+from torchdensity.estimators.base import Estimator, like_input
+from torchdensity.estimators.density import excluded_rows
 
 
 class NeighborsEstimator(Estimator):
+    _facts: ClassVar[tuple[str, ...]] = ("_k", "_cosine", "_order")
+    _if_absent: ClassVar[dict[str, Any]] = {"_order": 2.0}
+
     n_neighbors: int
     metric: str
+    p: float
+    max_rows: int | None
     data_: Tensor
     _k: int
     _cosine: bool
+    _order: float
 
-    def _neighbor_state(self, X: Any) -> tuple[Tensor, dict[str, Any]]:
-        data, facts = self._training_points(X)
-        check_choice(self.metric, METRICS, "metric")
-        k, cosine = (
-            check_neighbor_count(self.n_neighbors, "n_neighbors", len(data)),
-            self.metric == "cosine",
-        )
-        if cosine:
-            check_directions(data, "X")
-            if data.shape[1] < 2:
-                raise ValueError("metric: 'cosine' needs at least two features")
-        return data, {**facts, "_k": k, "_cosine": cosine}
+    @property
+    def _metric(self) -> Metric:
+        return Metric(self._order, self._cosine)
+
+    def _search_facts(self, count: int, dim: int) -> dict[str, Any]:
+        """The checked arguments, for a bank of this size."""
+        metric = read_metric(self.metric, self.p)
+        if metric.cosine and dim < 2:
+            raise ValueError("metric: 'cosine' needs at least two features")
+        k = check_neighbor_count(self.n_neighbors, "n_neighbors", count)
+        return {"_k": k, "_cosine": metric.cosine, "_order": metric.order}
+
+    def _row_limit(self) -> int | None:
+        return None if self.max_rows is None else check_count(self.max_rows, "max_rows")
+
+    def _new_rows(self, X: Any, appending: bool) -> tuple[Tensor, dict[str, Any]]:
+        new, facts = self._training_points(X, appending)
+        if self.metric == "cosine":
+            check_directions(new, "X")
+            if appending and not self._cosine:
+                check_directions(self.data_, "data_")
+        return new, facts
 
     def _prepared(self, X: Any, exclude: Any) -> tuple[Tensor, Tensor | None, tuple[int, ...]]:
         query, shape = self._query_points(X)
-        rows = self._excluded(exclude, shape)
-        return cast(query, torch.promote_types(query.dtype, self.data_.dtype)), rows, shape
+        rows = None if exclude is None else self._excluded(exclude, shape)
+        return query.double() if self.data_.dtype == torch.float64 else query, rows, shape
 
     def _excluded(self, exclude: Any, shape: tuple[int, ...]) -> Tensor | None:
         return excluded_rows(exclude, shape, self.data_)
@@ -50,86 +75,132 @@ class NeighborsEstimator(Estimator):
         """Rows of ``data_``, numbered as in the data that ``fit`` was given."""
         return rows
 
+    def _given_count(self) -> int:
+        return len(self.data_)
+
+    def _index(self, dtype: torch.dtype) -> Index:
+        def build(_: bool) -> Index:
+            rounded_to = torch.promote_types(self.data_.dtype, torch.float32)
+            return Index(cast(self.data_, dtype)[None], self._metric, None, True, rounded_to)
+
+        return self._cached(dtype, build)
+
     def _search(self, query: Tensor, k: int, exclude: Tensor | None) -> tuple[Tensor, Tensor]:
         """Distances, without gradients, and rows; both (M, k)."""
-        check_neighbor_count(k, "n_neighbors", len(self.data_) - (exclude is not None))
-        data, cache = self._cached(query.dtype, lambda _: (self.data_.to(query.dtype)[None], {}))
-        exclude = None if exclude is None else exclude[None]
-        distances, rows = nearest(query[None], data, k, exclude, self._cosine, True, cache)
-        if self._cosine:
-            # Multiples of one vector differ by this much once each is rounded and normalised.
-            distances.masked_fill_(distances < 8 * torch.finfo(self.data_.dtype).eps ** 2, 0)
+        check_neighbor_count(k, "n_neighbors", self.data_.shape[0] - (exclude is not None))
+        if not is_transformed():
+            return self._index(query.dtype).nearest(query, k, exclude)
+        data, exclude = (
+            cast(self.data_, query.dtype)[None],
+            None if exclude is None else exclude[None],
+        )
+        distances, rows = nearest(
+            query[None], data, k, exclude, self._cosine, True, order=self._order
+        )
         return distances[0], rows[0]
 
     def _differentiable(self, distances: Tensor, query: Tensor, rows: Tensor) -> Tensor:
         if not may_differentiate(query, self.data_):
             return distances
-        return distances_to(query[None], self.data_[None], rows[None], self._cosine)[0]
+        return distances_to(query[None], self.data_[None], rows[None], self._metric)[0]
 
-    def _ball(self, query: Tensor, exclude: Tensor | None, tally: Any) -> tuple[Tensor, Tensor]:
-        """Each query's radius (M,), and ``tally(rows, inside)`` (M, ...) of the rows within it.
-
-        A ball of radius zero grows to the first distinct point, and then holds all rows that near.
-        """
-        distances, rows = self._search(query, self._k, exclude)
-        totals = tally(rows, torch.ones_like(rows, dtype=torch.bool))
-        radius, edge = distances[:, -1:], rows[:, -1:]
-        if len(empty := (radius[:, 0] == 0).nonzero()[:, 0]):
-            # Equal queries share one search; each then takes its own excluded row back out.
-            points, copy_of = query.detach()[empty].unique(dim=0, return_inverse=True)
-            grown = self._grow(points, tally)
-            radius[empty], edge[empty], totals[empty] = (part[copy_of] for part in grown)
-            if exclude is not None:
-                own = exclude[empty, None]
-                apart = self.data_[own[:, 0]] != query[empty]
-                totals[empty] -= tally(own, ~apart.any(1, keepdim=True))
-                if len(other := empty[apart.any(1)]):
-                    radius[other], edge[other], totals[other] = self._grow(
-                        query[other], tally, exclude[other]
-                    )
-        return self._differentiable(radius, query, edge)[:, 0], totals
-
-    def _grow(
-        self, points: Tensor, tally: Any, exclude: Tensor | None = None, k: int = 0
-    ) -> list[Tensor]:
-        available = len(self.data_) - (exclude is not None)
-        k = min(4 * (k or self._k), available)
-        distances, rows = self._search(points, k, exclude)
-        first = (distances == 0).sum(1, keepdim=True).clamp_max(k - 1)
-        radius = distances.gather(1, first)
-        inside = distances <= radius * (1 + 8 * torch.finfo(radius.dtype).eps)
-        grown = [radius, rows.gather(1, first), tally(rows, inside)]
-        if k < available and (open_ended := inside[:, -1]).any():
-            more = self._grow(
-                points[open_ended], tally, None if exclude is None else exclude[open_ended], k
-            )
-            for part, better in zip(grown, more, strict=True):
-                part[open_ended] = better
-        if (radius == 0).any():
-            raise ValueError("all the (other) rows are equal, so no ball around them has a volume")
-        return grown
-
-    def kneighbors(
-        self, X: Any = None, n_neighbors: int | None = None, exclude: Any = None
-    ) -> tuple[Any, Any]:
-        """Distances and row numbers (..., K), nearest first; NumPy unless ``X`` is a tensor or None.
-
-        With no ``X``, the neighbours of each training row among the others.
-        """
-        self._require_fitted()
-        if X is None:
-            X, exclude = self._training_rows()
-        query, rows, shape = self._prepared(X, exclude)
-        k = self._k if n_neighbors is None else n_neighbors
-        distances, rows = self._search(query, k, rows)
-        distances = self._differentiable(distances, query, rows)
-        rows = self._as_given(rows)
-        if len(shape) != 1:
-            distances, rows = distances.reshape(*shape, k), rows.reshape(*shape, k)
-        return like_input(distances, X), like_input(rows, X)
+    def _ball(self, query: Tensor, exclude: Tensor | None, tally: Tally) -> tuple[Tensor, Tensor]:
+        """Each query's radius (M,), and the ``tally`` (M, ...) of the rows within it."""
+        balls = find_balls(self._search, self.data_, query, self._k, exclude, tally)
+        return self._differentiable(balls.radius, query, balls.edge)[:, 0], balls.totals
 
     def _training_rows(self) -> tuple[Tensor, Tensor]:
         """The data shaped as queries, and its row numbers."""
         self._require_fitted()
         rows = torch.arange(len(self.data_), device=self.data_.device)
-        return self.data_[:, 0] if self._flat else self.data_, self._as_given(rows)
+        return self._as_query(self.data_), self._as_given(rows)
+
+    def kneighbors(
+        self,
+        X: Any = None,
+        n_neighbors: int | None = None,
+        exclude: Any = None,
+        *,
+        return_distance: bool = True,
+    ) -> Any:
+        """Distances and row numbers (..., K), nearest first; NumPy unless ``X`` is a tensor or None.
+
+        With no ``X``, the neighbours of each training row among the others.
+        """
+        if X is None:
+            X, exclude = self._training_rows()
+        query, rows, shape = self._prepared(X, exclude)
+        k = self._k if n_neighbors is None else n_neighbors
+        distances, rows = self._search(query, k, rows)
+        distances, rows = self._differentiable(distances, query, rows), self._as_given(rows)
+        if len(shape) != 1:
+            distances, rows = distances.reshape(*shape, k), rows.reshape(*shape, k)
+        if not return_distance:
+            return like_input(rows, X)
+        return like_input(distances, X), like_input(rows, X)
+
+    def kneighbors_graph(
+        self, X: Any = None, n_neighbors: int | None = None, mode: str = "connectivity"
+    ) -> Any:
+        """A sparse (M, N) matrix that links each query to its neighbours.
+
+        With no ``X``, each training row is linked to its neighbours among the others. The matrix is
+        torch's, in COO form, if ``X`` is a tensor; otherwise it is SciPy's ``csr_matrix``.
+
+        Args:
+            mode: "connectivity" for ones, or "distance".
+        """
+        check_choice(mode, ("connectivity", "distance"), "mode")
+        distances, rows = map(torch.as_tensor, self.kneighbors(X, n_neighbors))
+        k = rows.shape[-1]
+        values = distances.flatten() if mode == "distance" else distances.new_ones(rows.numel())
+        if values.isnan().any() or distances.isnan().any():
+            raise ValueError(
+                "X has a row with NaN, which has no neighbours; drop or fill such rows"
+            )
+        # With no X, a row that was never kept has no links.
+        owners = torch.arange(rows.numel() // k, device=rows.device)
+        owners, count = (
+            (self._as_given(owners), self._given_count()) if X is None else (owners, len(owners))
+        )
+        shape = (count, self._given_count())
+        if isinstance(X, Tensor):
+            pairs = torch.stack([owners.repeat_interleave(k), rows.flatten()])
+            return torch.sparse_coo_tensor(pairs, values, shape, check_invariants=False).coalesce()
+        from scipy.sparse import csr_matrix
+
+        starts = np.zeros(count + 1, np.int64)
+        starts[owners.numpy(force=True) + 1] = k
+        parts = (values.numpy(force=True), rows.numpy(force=True).ravel(), starts.cumsum())
+        return csr_matrix(parts, shape)
+
+    def radius_neighbors(
+        self,
+        X: Any = None,
+        radius: Any = 1.0,
+        return_distance: bool = True,
+        sort_results: bool = False,
+    ) -> Any:
+        """The distances and row numbers of the rows no further than ``radius`` from each query.
+
+        Each result holds one array for each query, as in scikit-learn; for a tensor it is a tuple
+        of tensors. With no ``X``, the queries are the training rows, and each leaves itself out.
+
+        Args:
+            radius: a number, or one for each query.
+            sort_results: put each query's neighbours in order of distance.
+        """
+        query, exclude, shape = self._prepared(*(self._training_rows() if X is None else (X, None)))
+        radii = read_radius(radius, shape, query).reshape(1, -1)
+        found = self._index(query.dtype).within(query[None], radii, exclude)
+        found = found.in_order_of_distance() if sort_results else found
+        found = with_gradients(found, query[None], self.data_[None], self._metric)
+        rows = _each_query(self._as_given(found.rows), found, X, shape)
+        return (_each_query(found.distances, found, X, shape), rows) if return_distance else rows
+
+
+def _each_query(values: Tensor, found: Neighborhoods, X: Any, shape: tuple[int, ...]) -> Any:
+    if isinstance(X, Tensor):
+        return values.split(found.counts[0].tolist()) if found.counts.numel() else ()
+    array, ends = values.numpy(force=True), found.counts[0].cumsum(0).tolist()
+    return object_array([array[a:b] for a, b in zip([0, *ends], ends, strict=False)]).reshape(shape)

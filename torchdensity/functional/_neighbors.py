@@ -1,110 +1,165 @@
-"""Nearest neighbours, with differentiable distances."""
+"""Nearest neighbours and neighbours within a radius, with differentiable distances."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchdensity._engine.nearest import nearest, unit_vectors
-from torchdensity._kernels.radial import log_ball_volume, log_sphere_area
-from torchdensity._runtime.arguments import (
-    Batch,
-    check_choice,
-    check_count,
-    point_sets,
-    query_rows,
+from torchdensity._engine.index import Index
+from torchdensity._engine.metric import Metric
+from torchdensity._engine.nearest import nearest
+from torchdensity._engine.search import Neighborhoods
+from torchdensity._model.neighbors import (
+    check_neighbor_count,
+    distances_to,
+    may_differentiate,
+    read_metric,
+    read_radius,
+    with_gradients,
 )
-from torchdensity._runtime.upstream import in_forward_mode, in_func_transform
-
-METRICS = ("euclidean", "cosine")
-_CHUNK_ELEMENTS = 2**24
+from torchdensity._runtime.arguments import Batch, point_sets, query_rows
+from torchdensity._runtime.masks import fill_masked, read_mask, without_padding
 
 
-def check_neighbor_count(k: Any, name: str, available: int) -> int:
-    count = check_count(k, name)
-    if count > available:
-        raise ValueError(
-            f"{name} is {count}, but only {available} rows (n_samples) can be neighbours"
-        )
-    return count
+class _Sets(NamedTuple):
+    """A call's arguments with one batch axis, and with real rows in place of any padding."""
+
+    batch: Batch
+    query: Tensor
+    data: Tensor
+    exclude: Tensor | None
+    mask: Tensor | None
+    query_mask: Tensor | None
 
 
-def _chunk_distances(query: Tensor, data: Tensor, rows: Tensor, cosine: bool) -> Tensor:
-    chosen = data[torch.arange(len(data), device=data.device)[:, None, None], rows]
-    valid = query.isfinite().all(2, keepdim=True)
-    if cosine:
-        valid = valid & (query != 0).any(2, keepdim=True)
-    # A bad row keeps its NaN to itself: its gradient must not reach the data.
-    safe = torch.where(valid, query, 1.0)[:, :, None]
-    if cosine:
-        return torch.where(
-            valid, (unit_vectors(chosen) - unit_vectors(safe)).square().sum(3) / 2, math.nan
-        )
-    difference = chosen - safe
-    unit = difference.detach().abs().amax(3).clamp_min(torch.finfo(data.dtype).tiny)
-    distances = (difference / unit[..., None]).norm(dim=3) * unit
-    return torch.where(valid, distances, query.detach().abs().sum(2, keepdim=True))
+def _read_sets(
+    query: Any, data: Any, metric: Metric, exclude: Any, mask: Any, query_mask: Any
+) -> _Sets:
+    query, data = point_sets(query, data)
+    mask, query_mask = read_mask(mask, data), read_mask(query_mask, query, "query_mask")
+    query, data = without_padding(query, query_mask), without_padding(data, mask)
+    if mask is not None and metric.cosine:
+        data = torch.where(mask[..., None], data, 1.0)  # A set with no real row is all zeros.
+    batch = Batch(query, (data, 2))
+    return _Sets(
+        batch,
+        batch.fold_queries(query, 1),
+        batch.fold(data, 2),
+        query_rows(exclude, query, data, batch),
+        batch.fold_optional(mask),
+        None if query_mask is None else batch.fold_queries(query_mask, 0),
+    )
 
 
-def _is_traced() -> bool:
-    return in_func_transform() or in_forward_mode()
-
-
-def may_differentiate(query: Tensor, data: Tensor) -> bool:
-    return (torch.is_grad_enabled() and (query.requires_grad or data.requires_grad)) or _is_traced()
-
-
-def distances_to(query: Tensor, data: Tensor, rows: Tensor, cosine: bool) -> Tensor:
-    """The distances to ``rows`` again, as part of the graph."""
-    step = max(1, _CHUNK_ELEMENTS // (len(rows) * rows.shape[2] * query.shape[2]))
-    if _is_traced() or query.shape[1] <= step:
-        return _chunk_distances(query, data, rows, cosine)
-    from torch.utils.checkpoint import checkpoint
-
-    chunks = zip(query.split(step, 1), rows.split(step, 1), strict=True)
-    return torch.cat(
-        [checkpoint(_chunk_distances, q, data, r, cosine, use_reentrant=False) for q, r in chunks],
-        1,
+def _nearest_real_rows(sets: _Sets, mask: Tensor, k: int, metric: Metric) -> tuple[Tensor, Tensor]:
+    """Distances and rows (B, M, k); inf and -1 where a set has no more real rows."""
+    padding = sets.query.new_zeros(sets.query.shape[:2], dtype=torch.long)
+    spare = sets.exclude is not None
+    distances, rows = nearest(
+        sets.query,
+        sets.data,
+        k + spare,
+        padding,
+        metric.cosine,
+        order=metric.order,
+        ids=mask.long(),
+    )
+    real = mask.sum(1)[:, None, None]
+    absent = torch.arange(k + spare, device=rows.device) >= real
+    distances = distances.masked_fill(absent & ~distances.isnan(), math.inf)
+    rows = rows.masked_fill(absent, -1)
+    if sets.exclude is None:
+        return distances, rows
+    passed = (rows == sets.exclude[..., None]).cumsum(2)[..., :k] > 0
+    return (
+        torch.where(passed, distances[..., 1:], distances[..., :k]),
+        torch.where(passed, rows[..., 1:], rows[..., :k]),
     )
 
 
 def knn(
-    query: Any, data: Any, k: int, *, metric: str = "euclidean", exclude: Any = None
+    query: Any,
+    data: Any,
+    k: int,
+    *,
+    metric: str = "minkowski",
+    p: float = 2,
+    exclude: Any = None,
+    mask: Any = None,
+    query_mask: Any = None,
 ) -> tuple[Tensor, Tensor]:
     """Distances and row numbers (..., M, k) of each query's nearest rows of ``data``, nearest first.
 
     Args:
         query: (..., M, D). A row with NaN gets NaN distances.
         data: (..., N, D).
-        metric: "euclidean", or "cosine" for one minus the cosine of the angle.
+        metric: "minkowski" for (sum |q - x|^p)^(1/p), which by default is "euclidean";
+            "manhattan"; "chebyshev"; or "cosine" for one minus the cosine of the angle.
         exclude: (..., M), a row of ``data`` that each query may not have as a neighbour.
+        mask: (..., N), True for the real rows. Where they are fewer than k, the missing
+            neighbours have distance inf and row -1.
+        query_mask: (..., M), True for the real queries; the others get zeros.
 
     >>> knn(torch.tensor([[2.5]]), torch.tensor([[0.0], [1.0], [3.0]]), 2)
     (tensor([[0.5000, 1.5000]]), tensor([[2, 1]]))
     """
-    query, data = point_sets(query, data)
-    check_choice(metric, METRICS, "metric")
-    k = check_neighbor_count(k, "k", data.shape[-2] - (exclude is not None))
-    batch, cosine = Batch(query, (data, 2)), metric == "cosine"
-    exclude = query_rows(exclude, query, data, batch)
-    query, data = batch.fold_queries(query, 1), batch.fold(data, 2)
-    distances, rows = nearest(query, data, k, exclude, cosine)
+    measure = read_metric(metric, p)
+    sets = _read_sets(query, data, measure, exclude, mask, query_mask)
+    query, data = sets.query, sets.data
+    k = check_neighbor_count(k, "k", data.shape[1] - (exclude is not None))
+    if sets.mask is None:
+        distances, rows = nearest(query, data, k, sets.exclude, measure.cosine, order=measure.order)
+    else:
+        distances, rows = _nearest_real_rows(sets, sets.mask, k, measure)
     if may_differentiate(query, data):
-        distances = distances_to(query, data, rows, cosine)
-    return batch.unfold(distances), batch.unfold(rows)
+        again = distances_to(query, data, rows, measure)
+        distances = again if sets.mask is None else torch.where(rows < 0, distances, again)
+    distances, rows = (fill_masked(part, sets.query_mask, 1) for part in (distances, rows))
+    return sets.batch.unfold(distances), sets.batch.unfold(rows)
 
 
-def log_volume_within(distance: Tensor, dim: int, cosine: bool) -> Tensor:
-    """Of the ball of that radius, or of the unit sphere's cap of that cosine distance."""
-    if not cosine:
-        return dim * distance.log() + log_ball_volume(dim)
-    # The cap's share of the sphere is the incomplete beta function I_x(a, a), by its series below 1/2.
-    a, x = (dim - 1) / 2, (distance / 2).clamp_max(1 - torch.finfo(distance.dtype).eps)
-    small = torch.where(x <= 0.5, x, 1 - x)
-    series = torch.ones_like(small)
-    for n in range(int(60 + 13 * math.sqrt(a)), -1, -1):
-        series = 1 + series * small * ((2 * a + n) / (a + 1 + n))
-    constant = math.lgamma(2 * a) - 2 * math.lgamma(a) - math.log(a)
-    log_share = a * (small * (1 - small)).log() + series.log() + constant
-    return torch.where(x <= 0.5, log_share, (-log_share.exp()).log1p()) + log_sphere_area(dim)
+def radius_neighbors(
+    query: Any,
+    data: Any,
+    radius: Any,
+    *,
+    metric: str = "minkowski",
+    p: float = 2,
+    exclude: Any = None,
+    sort_results: bool = False,
+    mask: Any = None,
+    query_mask: Any = None,
+) -> Neighborhoods:
+    """The rows of ``data`` no further than ``radius`` from each query.
+
+    Returns ``(distances, rows, counts)``. The first two hold the first query's neighbours, then the
+    second's, and so on through the batch; ``counts`` (..., M) says how many each query has. A query
+    that is masked or not finite has none.
+
+    Args:
+        radius: a number, or (..., M) for each query.
+        sort_results: put each query's neighbours in order of distance.
+
+    The other arguments are as for :func:`knn`.
+
+    >>> found = radius_neighbors([[0.0], [2.5]], [[0.0], [1.0], [3.0]], 1, sort_results=True)
+    >>> found.rows.split(found.counts.tolist())
+    (tensor([0, 1]), tensor([2]))
+    """
+    measure = read_metric(metric, p)
+    sets = _read_sets(query, data, measure, exclude, mask, query_mask)
+    query, data, batch = sets.query, sets.data, sets.batch
+    shape = (*batch.shape, batch.rows)
+    real = None if sets.query_mask is None else sets.query_mask.reshape(shape)
+    radii = read_radius(radius, shape, query, real).reshape(query.shape[:2])
+    if sets.mask is None:
+        found = Index(data, measure).within(query, radii, sets.exclude)
+    else:
+        padding = torch.zeros_like(radii, dtype=torch.long)
+        found = Index(data, measure, sets.mask.long()).within(query, radii, padding)
+        if sets.exclude is not None:
+            found = found.without(found.rows == sets.exclude.flatten()[found.owners()])
+    found = found.in_order_of_distance() if sort_results else found
+    found = with_gradients(found, query, data, measure)
+    return found._replace(counts=batch.unfold(found.counts))

@@ -6,15 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchdensity._engine.numba import rows as numba_rows
+from torchdensity._engine.numba import nearest_plan
 from torchdensity._engine.numba.distances import (
     INF,
-    PRODUCT_DIMENSIONS,
-    PRODUCT_ROUNDINGS,
     exclude_pairs,
-    gap_to_node,
     gather,
-    measure_leaf,
     open_block,
     push_children,
     query_row,
@@ -33,9 +29,10 @@ from torchdensity._engine.numba.lanes import (
     xp,
 )
 from torchdensity._engine.numba.layout import lay_out_both
+from torchdensity._engine.numba.nearest_plan import Plan as Plan
+from torchdensity._engine.numba.norms import Norm, bound_node, measure_points, norm_for
 from torchdensity._engine.numba.tree import LEAF, MAX_DEPTH, select
 from torchdensity._engine.problem import Cloud, Search
-from torchdensity._engine.torch import nearest as torch_nearest
 from torchdensity._runtime.compiling import Jit, entry, inner
 from torchdensity._runtime.tensors import as_array
 from torchdensity._runtime.threads import run_in_chunks
@@ -49,11 +46,7 @@ class Settings(NamedTuple):
     room: int
     points: int
     queries: int
-    max_norm: bool
-    product: bool
-    share: float
-    slack: float
-    floor: float
+    norm: Norm
 
 
 @lanewise
@@ -154,7 +147,7 @@ def _search_blocks(
     blocks = (settings.queries + width - 1) // width
     for task in range(first, last):
         b, start = task // blocks, task % blocks * width
-        block = open_block(queries, scale, b, start, settings, space, pointer(indices, 0))
+        block = open_block(queries, scale, b, start, settings.norm, space, pointer(indices, 0))
         if ids.size:
             gather(queries, pointer(queries.ids, 0), np.intp(1), b, start, own_ids)
         for i in range(settings.room + 1):
@@ -166,7 +159,7 @@ def _search_blocks(
         while depth:
             depth -= 1
             node = stack[depth]
-            useful, gap2 = gap_to_node(block, tree, b, node)
+            useful, gap2 = bound_node(block, tree, b, node, settings.norm)
             if useful and not any_above(load(worst, 0), gap2):
                 continue
             if tree.leaves[b, node] > 1:
@@ -176,7 +169,7 @@ def _search_blocks(
             count = min(LEAF, settings.points - slot)
             slot += b * tree.order.shape[1]
             x, rows = pointer(tree.tiles, slot * dim), pointer(tree.order, slot)
-            measure_leaf(block, x, x, count, settings, settings.product)
+            measure_points(block, x, count, settings.norm)
             if ids.size:
                 exclude_pairs(block, own_ids, pointer(ids, slot), count)
             if in_step:
@@ -196,18 +189,15 @@ def _search_blocks(
                 pointer(out_rows, at)[i] = best_rows[source + i * step]
 
 
-def nearest(search: Search) -> tuple[Tensor, Tensor]:
-    if numba_rows.rows_are_quicker(search.queries, search.points):
-        return torch_nearest.dense_search(search, numba_rows.distances)
+def nearest(search: Search, order: float = 2.0) -> tuple[Tensor, Tensor]:
     batch, count, dim = search.queries.coords.shape
     points, k = search.points.coords.shape[1], search.k
     scale = as_array(search.scale)
     width = LANE_BYTES // scale.itemsize
     queries, layout = lay_out_both(search.queries, search.points, scale)
     ids = layout.ids(search.points.ids)
-    trust = search.trust(PRODUCT_ROUNDINGS * float(np.finfo(scale.dtype).eps) / 2)
     room = k if k <= _LONGEST_SORTED else k + k // 2 + 2 * LEAF
-    settings = Settings(k, room, points, count, False, dim > 2 * PRODUCT_DIMENSIONS, *trust)
+    settings = Settings(k, room, points, count, norm_for(search, order))
     out, out_rows = np.empty((batch, count, k), scale.dtype), np.empty((batch, count, k), np.int64)
 
     def run(first: int, last: int) -> None:
@@ -238,5 +228,5 @@ VARIANTS = [()]
 
 def rehearse(dtype: torch.dtype) -> None:
     cloud, scale = Cloud(torch.zeros(1, 1, 1, dtype=dtype)), torch.ones(1, 1, dtype=dtype)
-    numba_rows.distances(cloud, cloud, scale)
+    nearest_plan.rehearse_loops(cloud.coords)
     nearest(Search(cloud, cloud, scale, 1))

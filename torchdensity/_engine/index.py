@@ -1,0 +1,233 @@
+"""A point set prepared once for neighbour searches, and the choice of loop for each call."""
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchdensity._engine.dispatch import Backend, choose_backend, named_backend, report
+from torchdensity._engine.metric import (
+    EUCLIDEAN,
+    Metric,
+    check_directions,
+    same_direction,
+    unit_vectors,
+)
+from torchdensity._engine.problem import TAIL_TOLERANCE, Cloud, Search
+from torchdensity._engine.search import (
+    Found,
+    Neighborhoods,
+    RadiusSearch,
+    group_pairs,
+    merge_nearest,
+)
+from torchdensity._runtime.tensors import all_finite, check_points, widest_float
+
+if TYPE_CHECKING:
+    from torchdensity._engine.numba.nearest_plan import Plan
+
+# Back ends copy the points they search, so a large set of long vectors is searched in slices.
+_SLICE_BYTES = 2**25
+_SLICED_DIMENSIONS = 13
+_REMEASURED_ELEMENTS = 2**22
+
+
+def _unit_scale(data: Tensor) -> Tensor:
+    """A power of two (B, D) that keeps squared distances clear of overflow and underflow."""
+    batch, count, dim = data.shape
+    step = max(1, count // 32)
+    if data.is_cpu and batch == 1:
+        points = data.numpy()
+        sizes = sorted(np.abs(points[0, ::step]).max(1).tolist())
+        power = min(max(math.frexp(sizes[len(sizes) // 2])[1], -100), 100)
+        return torch.from_numpy(np.full((1, dim), 2.0**-power, points.dtype))
+    ranked = data[:, ::step].abs().amax(2).sort().values
+    powers = ranked[:, ranked.shape[1] // 2, None].log2().round().nan_to_num(neginf=0.0)
+    return powers.clamp(-100, 100).neg().exp2().expand(-1, dim).contiguous()
+
+
+class Index:
+    """Points (B, N, D), with whatever the loops have sorted, packed or quantised of them so far.
+
+    Args:
+        ids: (B, N), which a query's ``exclude`` is compared with; by default, the row numbers.
+        checked: the points are known to be finite and, for cosines, to have no zero row.
+        rounded_to: the type that the points were given in, if it is narrower than they now are.
+    """
+
+    def __init__(
+        self,
+        data: Tensor,
+        metric: Metric = EUCLIDEAN,
+        ids: Tensor | None = None,
+        checked: bool = False,
+        rounded_to: torch.dtype | None = None,
+    ) -> None:
+        self.data = data = data.detach()
+        if not checked:
+            check_points(data, "data")
+            if metric.cosine:
+                check_directions(data, "data")
+        self.metric, self.ids = metric, ids
+        self.batch, self.count, self.dim = data.shape
+        self.scale = data.new_ones(self.batch, self.dim) if metric.cosine else _unit_scale(data)
+        self.coincident = same_direction(rounded_to or data.dtype) if metric.cosine else 0.0
+        self._work = self.count * (8 + self.dim / 4)
+        self._clouds: dict[bool, Cloud] = {}
+        self._divisors: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
+        self._plan: Plan | None = None
+
+    def nearest(self, query: Tensor, k: int, exclude: Tensor | None = None) -> Found:
+        """For queries (B, M, D), or (M, D) if B is 1. One that is not finite gets NaN or inf."""
+        count = query.numel() // self.dim
+        if count == 0:
+            shape = (*query.shape[:-1], k)
+            return Found(query.new_empty(shape), query.new_empty(shape, dtype=torch.long))
+        backend = self._backend("nearest", count)
+        if backend.name == "numba" and self.batch == 1:
+            self._plan = self._plan or backend.loops.Plan(self)
+            if (found := self._plan.run(self, query, k, exclude)) is not None:
+                return found
+        report(backend.name, "pairs", count, self.count)
+        given, queries = self._queries(query, exclude)
+        best = None
+        for start, points in self._slices(k, exclude is not None):
+            search = Search(queries, points, self.scale, k)
+            # Only the Euclidean norm has a loop on every back end.
+            norm = () if self.metric.order == 2 else (self.metric.order,)
+            r2, rows = backend.loops.nearest(search, *norm)
+            points.note_queries(given.shape[1])
+            best = (r2, rows) if best is None else merge_nearest([best, (r2, rows + start)], k)
+        assert best is not None
+        distances, rows = self._unscaled(best[0], self.scale[:, :1, None]), best[1]
+        if queries.coords is not given:
+            distances.masked_fill_(given.isinf().any(2, keepdim=True), math.inf)
+            distances.masked_fill_(given.isnan().any(2, keepdim=True), math.nan)
+        return Found(distances, rows) if query.ndim == 3 else Found(distances[0], rows[0])
+
+    def within(self, query: Tensor, radius: Tensor, exclude: Tensor | None = None) -> Neighborhoods:
+        """The points no further than ``radius`` (B, M) from queries (B, M, D), in no set order."""
+        if radius.numel() == 0:
+            none = radius.new_zeros(radius.shape, dtype=torch.long)
+            return Neighborhoods(query.new_empty(0), none.flatten(), none)
+        backend = self._backend("within", radius.numel())
+        report(backend.name, "pairs", radius.numel(), self.count)
+        given, queries = self._queries(query, exclude)
+        # The loops reach a little too far; pairs within their error of the edge are measured again.
+        margin = 2 * TAIL_TOLERANCE[query.dtype]
+        unit = self.scale[:, :1]
+        reach = 2 * (radius + self.coincident) if self.metric.cosine else (radius * unit).square()
+        reach = (reach * (1 + margin)).to(query.dtype).clamp_max(torch.finfo(query.dtype).max)
+        reach.masked_fill_((radius < 0) | ~given.isfinite().all(2), -1.0)
+        order = self.metric.order
+        parts = [
+            (start, backend.loops.within(RadiusSearch(queries, points, self.scale, reach), order))
+            for start, points in self._slices(1, exclude is not None)
+        ]
+        found: Neighborhoods = parts[0][1]
+        if len(parts) > 1:
+            pairs = [(part.distances, part.rows + start, part.owners()) for start, part in parts]
+            found = group_pairs(pairs, radius.shape)
+        if self._clouds:
+            self.whole().note_queries(given.shape[1])
+        each = (
+            unit[0] if self.batch == 1 else unit.repeat_interleave(found.counts.sum(1), dim=0)[:, 0]
+        )
+        found = found._replace(distances=self._unscaled(found.distances, each))
+        return self._settle_edge(found, query.detach(), radius.flatten(), margin)
+
+    def _settle_edge(
+        self, found: Neighborhoods, query: Tensor, radius: Tensor, margin: float
+    ) -> Neighborhoods:
+        inner = radius * (1 - margin)
+        inner = inner[0] if (inner == inner[0]).all() else inner[found.owners()]
+        if not len(doubtful := (found.distances > inner).nonzero()[:, 0]):
+            return found
+        owners = torch.searchsorted(found.counts.flatten().cumsum(0), doubtful, right=True)
+        wide, step = widest_float(query.device), max(1, _REMEASURED_ELEMENTS // self.dim)
+        for pairs, owner in zip(doubtful.split(step), owners.split(step), strict=True):
+            points = self.data[owner // query.shape[1], found.rows[pairs]]
+            again = _plain_distance(
+                self.metric, query.flatten(0, 1)[owner].to(wide), points.to(wide)
+            )
+            found.distances[pairs] = again.to(query.dtype)
+        outside = doubtful[found.distances[doubtful] > radius[owners]]
+        if not len(outside):
+            return found
+        return found.without(
+            torch.zeros_like(found.rows, dtype=torch.bool).index_fill_(0, outside, 1)
+        )
+
+    def _backend(self, reduction: str, queries: int) -> Backend:
+        backend = choose_backend(reduction, self.data, queries * self._work)
+        if backend.name == "triton" and self.metric.order != 2:
+            return named_backend("torch", reduction)
+        return backend
+
+    def _unscaled(self, r2: Tensor, unit: Tensor) -> Tensor:
+        if not self.metric.cosine:
+            return r2.sqrt_().div_(unit)
+        return r2.masked_fill_(r2 < 2 * self.coincident, 0).mul_(0.5)
+
+    def _queries(self, query: Tensor, exclude: Tensor | None) -> tuple[Tensor, Cloud]:
+        """In the space that the loops search: as they are, and with every coordinate finite."""
+        given = query.detach() if query.ndim == 3 else query.detach()[None]
+        given = unit_vectors(given) if self.metric.cosine else given
+        finite = given if given.is_cpu and all_finite(given) else given.nan_to_num(0.0, 0.0, 0.0)
+        return given, Cloud(
+            finite, ids=None if exclude is None else exclude.reshape(given.shape[:2])
+        )
+
+    def whole(self, with_ids: bool = False) -> Cloud:
+        """All the points in the space that the loops search; their sorted copies are kept on it."""
+        if False not in self._clouds:
+            self._clouds[False] = Cloud(
+                unit_vectors(self.data) if self.metric.cosine else self.data
+            )
+        if with_ids not in self._clouds:
+            plain = self._clouds[False]
+            self._clouds[True] = Cloud(
+                plain.coords, ids=self._ids(0, self.count), geometry=plain.geometry
+            )
+        return self._clouds[with_ids]
+
+    def _ids(self, start: int, stop: int) -> Tensor:
+        if self.ids is not None:
+            return self.ids[:, start:stop]
+        return torch.arange(start, stop, device=self.data.device).expand(self.batch, -1)
+
+    def _slices(self, k: int, with_ids: bool) -> Iterator[tuple[int, Cloud]]:
+        limit = _SLICE_BYTES * (1 if self.data.is_cpu else 16)
+        size = self.data.numel() * self.data.element_size()
+        parts = min(math.ceil(size / limit), self.count // (4 * k))
+        if self.dim < _SLICED_DIMENSIONS or parts <= 1:
+            yield 0, self.whole(with_ids)
+            return
+        for i in range(parts):
+            start, stop = self.count * i // parts, self.count * (i + 1) // parts
+            coords = (
+                self._directions(start, stop) if self.metric.cosine else self.data[:, start:stop]
+            )
+            yield start, Cloud(coords, ids=self._ids(start, stop) if with_ids else None)
+
+    def _directions(self, start: int, stop: int) -> Tensor:
+        """``unit_vectors`` to the last bit, remembering its two divisors instead of a second copy."""
+        points = self.data[:, start:stop]
+        if (start, stop) not in self._divisors:
+            largest = points.abs().amax(-1, keepdim=True)
+            self._divisors[start, stop] = largest, (points / largest).norm(dim=-1, keepdim=True)
+        largest, length = self._divisors[start, stop]
+        return (points / largest).div_(length)
+
+
+def _plain_distance(metric: Metric, left: Tensor, right: Tensor) -> Tensor:
+    """Scaled only by a power of two, so that whole numbers give the distance that they should."""
+    if metric.cosine:
+        return metric.between(left, right)
+    difference = left - right
+    unit = difference.abs().amax(1).log2().floor().nan_to_num(neginf=0.0).exp2()
+    distance = torch.linalg.vector_norm(difference / unit[:, None], metric.order, dim=1) * unit
+    return distance.where(distance.isfinite(), metric.between(left, right))
