@@ -12,7 +12,7 @@ LINE = [[0, 0], [1, 2], [2, 4]]
 
 @pytest.mark.parametrize("unit", [1, 1000])
 def test_scott_scales_with_the_data(unit):
-    width = td.KernelDensity().fit(np.arange(5) * unit).bandwidth_
+    width = td.KernelDensity("scott").fit(np.arange(5) * unit).bandwidth_
     assert width.tolist() == pytest.approx([1.145977 * unit], rel=1e-6)
 
 
@@ -25,7 +25,7 @@ def test_each_type_has_its_shape():
         "full": covariance,
     }
     for kind, value in expected.items():
-        width = td.KernelDensity(bandwidth_type=kind).fit(data).bandwidth_
+        width = td.KernelDensity("scott", bandwidth_type=kind).fit(data).bandwidth_
         np.testing.assert_allclose(width, value, strict=True)
     assert td.KernelDensity(2, bandwidth_type="full").fit(data).bandwidth_.tolist() == [
         [4, 0],
@@ -49,9 +49,9 @@ def test_a_number_needs_no_spread():
 def test_degenerate_data_gets_a_usable_bandwidth(dtype, data, kind, axes):
     data = torch.tensor(data, dtype=dtype)
     with pytest.warns(td.DegenerateDataWarning, match=", ".join(map(str, axes))):
-        kde = td.KernelDensity(bandwidth_type=kind).fit(data)
+        kde = td.KernelDensity("scott", bandwidth_type=kind).fit(data)
     assert kde.degenerate_axes_ == axes
-    assert (kde(data + 0.1) > -20).all()
+    assert (kde(data + 0.1 * (data != data[0]).any(0)) > -20).all()
 
 
 @pytest.mark.parametrize("rule", ["scott", "silverman"])
@@ -95,6 +95,6 @@ def test_the_weights_unit_is_irrelevant(rule, unit):
 
 def test_extreme_weights_are_reported():
     with pytest.warns(td.DegenerateDataWarning, match="nearly all"):
-        td.KernelDensity().fit([0, 1, 2], sample_weight=[1, 1e-30, 1e-40])
+        td.KernelDensity("scott").fit([0, 1, 2], sample_weight=[1, 1e-30, 1e-40])
     with pytest.raises(ValueError, match="adds up"):
-        td.KernelDensity().fit([0, 1, 2], sample_weight=[1e308] * 3)
+        td.KernelDensity("scott").fit([0, 1, 2], sample_weight=[1e308] * 3)

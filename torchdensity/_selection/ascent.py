@@ -5,7 +5,6 @@ Short steps make it stop at the first maximum on its way, where a line search mi
 
 from collections import deque
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -19,7 +18,9 @@ _MEMORY = 30
 class Ascent:
     """Keeps its position and curvature between climbs, so that a larger batch starts warm."""
 
-    def __init__(self, start: Array, lower: Array, noise: float, upper: Any = np.inf) -> None:
+    def __init__(
+        self, start: Array, lower: Array, noise: float, upper: Array | float = np.inf
+    ) -> None:
         self.lower, self.upper, self.noise = lower, upper, noise
         self.position = start.clip(lower, upper)
         self._pairs: deque[tuple[Array, Array]] = deque(maxlen=_MEMORY)

@@ -17,10 +17,10 @@ def _gap(dim: int) -> float:
     return 0.03 if dim <= 2 else 0.1
 
 
-def near_copies(distinct: Array, always: bool = False) -> Array | None:
+def near_copies(distinct: Array) -> Array | None:
     """For each of the (N, D) distinct rows, the first row that it nearly copies, which may be itself.
 
-    None if there are no more than chance would make, unless ``always``.
+    None if there are no more than chance would make.
     """
     count, dim = distinct.shape
     if (most := min(_MOST_COPIES, count // _ROWS_FOR_EACH_COPY)) == 0:
@@ -43,4 +43,4 @@ def near_copies(distinct: Array, always: bool = False) -> Array | None:
     if count > _PROBES and not firsts(every[:: count // _PROBES])[1]:
         return None
     first, many = firsts(every)
-    return first[first] if many or always else None
+    return first[first] if many else None

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from torchdensity._selection.copies import near_copies
+
 Array = np.ndarray
 
 # A stray lies among the outermost rows, beyond an empty shell this many standard deviations thick.
@@ -86,8 +88,9 @@ def _popular_gaps(column: Array) -> Array:
     if len(values) in (1, len(column)):
         return values[:0]
     # A few finer values among mostly whole numbers do not make the lattice finer.
-    popular = values[counts >= np.median(np.repeat(counts, counts)) / 4]
-    return np.diff(popular if len(popular) > 2 else values)
+    popular = counts >= np.median(np.repeat(counts, counts)) / 4
+    typical = popular.sum() > 2 and counts[popular].sum() > 0.75 * len(column)
+    return np.diff(values[popular] if typical else values)
 
 
 def lattice_step(column: Array) -> float:
@@ -139,21 +142,36 @@ def find_atoms(distinct: Array) -> Array:
     return found & ((~found).sum() >= max(20, len(found) / 20))
 
 
-def guard(x: Array, weights: Array | None) -> Guarded:
-    """Inspect (N, D) data whose weights are all positive."""
+def column_step(column: Array, counts: Array | None) -> float:
+    """The step that one axis was rounded to, or 0."""
+    chosen = _sample(len(column))
+    repeats = 1 if counts is None else np.ceil(counts[chosen]).clip(1, 1000).astype(np.intp)
+    return rounding_step(np.repeat(column[chosen], repeats), False)
+
+
+def guard(x: Array, weights: Array | None, counts: Array | None = None) -> Guarded:
+    """Inspect (N, D) data whose weights and counts are all positive."""
+    seen = np.ones(len(x), np.int64) if counts is None else np.ceil(counts).astype(np.int64)
     acted, strays = [], find_strays(x)
+    strays &= seen[strays].sum() <= np.ceil(OUTER_SHARE * seen.sum()) or counts is None
     rows = np.flatnonzero(~strays)
     if strays.any():
         acted.append("strays")
-        x, weights = x[rows], None if weights is None else weights[rows]
+        x, seen, weights = x[rows], seen[rows], None if weights is None else weights[rows]
 
-    grouped, counts, distinct = group_equal_rows(x), np.ones(len(x), np.int64), x
-    if grouped is not None:
-        members, groups = grouped
-        copies = np.bincount(groups)
-        if weights is not None:
-            weights = np.bincount(groups, weights) / copies
-        rows, distinct, counts = rows[members], x[members], copies // np.gcd.reduce(copies)
-    (steps, tied), atoms = find_rounding(distinct, counts), find_atoms(distinct)
-    acted += ["repeats"] * (grouped is not None) + ["atoms"] * bool(atoms.any())
-    return Guarded(rows, weights, counts, tied, steps, ~atoms, acted)
+    def merge(members: Array, groups: Array) -> None:
+        nonlocal x, rows, seen, weights
+        copies = np.bincount(groups, seen)
+        weights = None if weights is None else np.bincount(groups, weights * seen) / copies
+        x, rows, seen = x[members], rows[members], copies.astype(np.int64)
+
+    if (grouped := group_equal_rows(x)) is not None:
+        merge(*grouped)
+    acted += ["repeats"] * bool(seen.max() > 1)
+    steps, tied = find_rounding(x, seen // np.gcd.reduce(seen))
+    if not tied and (first := near_copies(x)) is not None:
+        merge(*np.unique(first, return_inverse=True))
+        acted.append("near copies")
+    atoms = find_atoms(x)
+    acted += ["atoms"] * bool(atoms.any())
+    return Guarded(rows, weights, seen // np.gcd.reduce(seen), tied, steps, ~atoms, acted)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,35 +10,30 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchdensity._kernels.formulas import Kernel
+from torchdensity._kernels.formulas import GAUSSIAN
 from torchdensity._model.bandwidth import Bandwidth
-from torchdensity._model.making import make_mixture
-from torchdensity._model.mixture import Mixture, sum_of_others
-from torchdensity._model.space import Space
-from torchdensity._runtime.progress import progress_bar
-from torchdensity._runtime.tensors import widest_float
+from torchdensity._model.sphere import to_degrees
+from torchdensity._runtime.progress import ConvergenceWarning, progress_bar
+from torchdensity._runtime.tensors import as_array
 from torchdensity._selection.ascent import Array, Ascent
-from torchdensity._selection.guards import OUTER_SHARE, Guarded
+from torchdensity._selection.guards import Guarded, find_rounding, guard
+from torchdensity._selection.likelihood import GuardedLikelihood, Sample
+from torchdensity._selection.request import Request
+from torchdensity._selection.rules import (
+    Selection,
+    is_constant,
+    kernel_ratio,
+    measure_spread,
+    rule_of_thumb,
+)
 
 # Held-out batches grow through these sizes; each is scored against every row.
 _BATCHES = (4096, 32_768, 131_072)
 _MAX_EVALUATIONS = 200
 _TOLERANCE, _WARM_UP_TOLERANCE = 1e-3, 2e-2
-# A kernel at the floor of half a step has this share of its mass in its own cell, along one axis.
-_LARGEST_CELL_SHARE = 0.8
 _TIE_FALL = 0.12
-# At a maximum, a stray's sum over the other rows is this many nats below one kernel's peak.
-_STRAY_DEPTH, _STRAY_DEPTH_PER_AXIS = 100.0, 3.0
 _STRAY_ROUNDS = 5
-
-
-class Sample(NamedTuple):
-    data: Tensor  # the distinct rows that ``guarded`` describes, along the axes that vary
-    scales: Tensor | None
-    guarded: Guarded
-    kernel: Kernel
-    space: Space
-    widest: list[float]  # the largest useful deviation along each axis
+_WIDE_START = 1.5  # times Scott's rule
 
 
 class Learned(NamedTuple):
@@ -48,82 +44,8 @@ class Learned(NamedTuple):
     strays: bool
 
 
-class _Likelihood:
-    """The mean held-out log density of distinct rows, as a function of the bandwidth's factor."""
-
-    def __init__(self, sample: Sample, keep_ties: bool) -> None:
-        data, scales, guarded, kernel, self.space, self.widest = sample
-        self.data, self.kernel = data[None], kernel
-        self.scales = None if scales is None else scales[None]
-        self.steps = torch.from_numpy(guarded.steps).to(data.device, widest_float(data.device))
-        self.hollow = guarded.tied and not keep_ties
-        weights, counts = guarded._replace(tied=guarded.tied or keep_ties).counted
-        self.weights = None if weights is None else torch.from_numpy(weights).to(data)[None]
-        self.own = None
-        if keep_ties and self.weights is not None:
-            self.own = self.weights / torch.from_numpy(counts).to(data)
-        self.targets = torch.tensor(guarded.targets, device=data.device)
-        self.strays = 0
-        self._mixture: Mixture | None = None
-
-    def drop_strays(self) -> bool:
-        """Stop holding out the rows that the last call found far from all others, if they are few."""
-        rows, depth = self._last
-        _, count, dim = self.data.shape
-        limit = _STRAY_DEPTH * max(1, count / 1000) ** 0.2 + _STRAY_DEPTH_PER_AXIS * dim
-        found = rows[(depth > limit) & self.targets[rows]]
-        if not 0 < len(found) <= math.ceil(OUTER_SHARE * count) - self.strays:
-            return False
-        self.targets[found], self.strays = False, self.strays + len(found)
-        return True
-
-    def cell_share(self, factor: Tensor) -> Tensor:
-        """The share of a kernel's mass that falls in the lattice cell it is centred on."""
-        widths = factor.diagonal() if factor.ndim == 2 else factor
-        peak = math.exp(-self.kernel.log_mass(len(self.steps)) / len(self.steps))
-        return (self.steps * peak / widths).clamp_max(_LARGEST_CELL_SHARE).prod()
-
-    def whole(self, factor: Tensor) -> Tensor:
-        """A kernel without its centre is wider; this is the whole kernel of the same variance."""
-        return factor * (1 - self.cell_share(factor)) ** -0.5 if self.hollow else factor
-
-    def __call__(self, bandwidth: Bandwidth, rows: Tensor | None) -> Tensor:
-        data, weights, factor = self.data, self.weights, bandwidth.factor[0]
-        held_out = data if rows is None else data[:, rows]
-        rows = torch.arange(data.shape[1], device=data.device) if rows is None else rows
-        bandwidth = bandwidth._replace(scales=self.scales)
-        self._mixture = mixture = (
-            make_mixture(data, bandwidth, self.kernel.name, weights, self.space, None, True, True)
-            if self._mixture is None
-            else self._mixture.with_bandwidth(bandwidth)
-        )
-        if self.own is None or weights is None:
-            values = mixture.log_prob(held_out, rows[None]).to(factor.dtype)
-        else:
-            ties = (weights - self.own)[:, rows].to(factor.dtype)
-            log_ties = ties.log()
-            if self.scales is not None:
-                log_ties = log_ties - data.shape[2] * self.scales[:, rows].log()
-            others = sum_of_others(weights.to(factor.dtype))[:, rows] + ties
-            values = mixture.log_sum(held_out, rows[None]).logaddexp(log_ties)
-            values = values - mixture.log_normaliser_for(others.log())
-        shares = torch.ones_like(values) if weights is None else weights[:, rows]
-        # A light row pulls on the bandwidth only in proportion to its weight.
-        depth = -(values + mixture.log_normaliser_for(math.log(data.shape[1]))).detach()
-        self._last = rows, (depth * (shares / shares.mean()).clamp_max(1))[0]
-        shares = shares * self.targets[rows]
-        mean = (values * shares).sum() / shares.sum()
-        # On a lattice a narrow kernel sums to more than 1, which would reward narrowness itself.
-        rounded = self.steps > 0
-        widths = factor.diagonal() if factor.ndim == 2 else factor.expand_as(self.steps)
-        in_steps = widths[rounded] * self.kernel.deviation(len(rounded)) / self.steps[rounded]
-        mean = mean - (2 * (-2 * math.pi**2 * in_steps.square()).exp()).log1p().sum()
-        # Holding a whole cell out takes the kernel's centre away, so the rest is renormalised.
-        return mean - torch.log1p(-self.cell_share(factor)) if self.hollow else mean
-
-
 def _climb(
-    likelihood: _Likelihood, start: Tensor, random_state: int | None, progress: bool
+    likelihood: GuardedLikelihood, start: Tensor, random_state: int | None, progress: bool
 ) -> Learned:
     _, count, dim = likelihood.data.shape
     first = Bandwidth.of(start)
@@ -187,11 +109,11 @@ def learn_bandwidth(
     which no amount of copying can collapse. On a lattice, ties carry information, so a second climb
     keeps them; its result stands unless it fell further than rounding can explain.
     """
-    together = _Likelihood(sample, keep_ties=False)
+    together = GuardedLikelihood(sample, keep_ties=False)
     first = _climb(together, start, random_state, progress)
     if sample.guarded.counts.max() == 1 or not sample.guarded.steps.all():
         return first
-    tied = _Likelihood(sample, keep_ties=True)
+    tied = GuardedLikelihood(sample, keep_ties=True)
     second = _climb(tied, first.bandwidths[-1], random_state, progress)
     before, after = (Bandwidth.of(learned.bandwidths[-1]).factor[0] for learned in (first, second))
     fall = (before / after).diagonal() if start.ndim == 2 else before / after
@@ -199,3 +121,64 @@ def learn_bandwidth(
         return first
     steps = torch.cat([first.bandwidths, second.bandwidths])
     return second._replace(bandwidths=steps, objectives=first.objectives + second.objectives)
+
+
+def _on_sphere(guarded: Guarded, vectors: Tensor) -> Guarded:
+    """Directions are rounded, if at all, in latitude and longitude."""
+    if vectors.shape[1] != 3:
+        return guarded._replace(steps=0 * guarded.steps)
+    degrees = as_array(to_degrees(vectors.cpu().double())).round(9)
+    steps, tied = find_rounding(degrees, guarded.counts)
+    arcs = np.radians(steps) * [1, np.cos(np.radians(degrees[:, 0])).mean()]
+    return guarded._replace(steps=arcs, tied=tied)
+
+
+def cross_validated(request: Request, kind: str) -> Selection:
+    """A Gaussian-equivalent bandwidth, even when another kernel's own likelihood is climbed."""
+    data, kernel = request.data, request.kernel
+    given = (c if c is None else as_array(c) for c in (request.weights, request.counts))
+    guarded = guard(as_array(data), *given)
+    scales, weights = request.scales, None
+    if guarded.acted:
+        rows = torch.from_numpy(guarded.rows).to(data.device)
+        data, scales = data[rows], None if scales is None else scales[rows]
+    if (counted := guarded.counted[0]) is not None:
+        weights = torch.from_numpy(counted).to(data)
+    spread = measure_spread(data, weights, kind == "full")
+    chosen, scatter = rule_of_thumb("scott", kind, spread, data.dtype), spread.covariance
+    variances = scatter.diagonal() if kind == "full" else scatter
+    axes = (~is_constant(spread.origin + spread.mean, variances, data.dtype)).nonzero().flatten()
+    if request.space.spherical:
+        axes, guarded = torch.arange(len(scatter), device=data.device), _on_sphere(guarded, data)
+    else:
+        guarded = guarded._replace(steps=guarded.steps[axes.cpu().numpy()])
+    # The likelihood is unbounded along a constant axis, and across a flat direction.
+    singular = kind == "full" and len(chosen.degenerate_axes) > data.shape[1] - len(axes)
+    at: tuple[Tensor, ...] = (
+        () if kind == "scalar" else (axes,) if kind == "diagonal" else (axes[:, None], axes)
+    )
+    start = chosen.bandwidth[at]
+    start = start.diagonal().sqrt() if singular else start
+
+    # A compact kernel's own likelihood is -inf below the widest gap in the data.
+    climbed = kernel if kernel.built_in and not kernel.compact else GAUSSIAN
+    ratio = kernel_ratio(climbed, len(axes), start.ndim == 2)
+    varying = data if len(axes) == data.shape[1] else data[:, axes]
+    wide = start * ratio * _WIDE_START ** (2 if start.ndim == 2 else 1)
+    space = request.space.select(axes.tolist())
+    # Past the length of its axis a kernel is flat, and the likelihood has nowhere left to go.
+    lengths = [30.0 if space.spherical else axis.length for axis in space.each_axis(len(axes))]
+    sample = Sample(varying, scales, guarded, climbed, space, lengths)
+    learned = learn_bandwidth(sample, wide, request.random_state, request.progress)
+    if not learned.converged:
+        message = "the 'loo' bandwidth had not settled at the step limit; see history_"
+        warnings.warn(message, ConvergenceWarning, stacklevel=6)
+
+    path = learned.bandwidths / ratio
+    chosen.steps = chosen.bandwidth.expand(len(path), *chosen.bandwidth.shape).clone()
+    chosen.steps[(slice(None), *at)] = torch.diag_embed(path.square()) if singular else path
+    chosen.bandwidth, chosen.spread = chosen.steps[-1], None
+    chosen.objectives, chosen.converged = learned.objectives, learned.converged
+    acted = ["strays"] * learned.strays + guarded.acted + ["rounding"] * learned.floored
+    chosen.guards = list(dict.fromkeys(acted))
+    return chosen

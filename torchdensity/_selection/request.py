@@ -1,6 +1,6 @@
 """What an estimator asks of a bandwidth selector."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,8 @@ from torch import Tensor
 
 from torchdensity._kernels.formulas import Kernel
 from torchdensity._model.space import FREE, Space
+
+_PER_ROW = ("data", "weights", "scales", "counts", "groups")
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,11 @@ class Request:
     @property
     def wants_matrix(self) -> bool:
         return self.bandwidth_type == "full" or len(np.shape(self.bandwidth)) == 2
+
+    def of_rows(self, rows: Tensor) -> "Request":
+        """The same question about some of the rows."""
+        columns = {name: getattr(self, name) for name in _PER_ROW}
+        return replace(self, **{name: c[rows] for name, c in columns.items() if c is not None})
 
     @property
     def masses(self) -> Tensor | None:

@@ -2,11 +2,13 @@
 
 import math
 import warnings
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from torchdensity._kernels.formulas import Kernel
 from torchdensity._runtime.tensors import widest_float
 
 _CHUNK_ELEMENTS = 2**19
@@ -38,13 +40,39 @@ class Spread(NamedTuple):
         return self.scatter / max(1 - self.concentration, torch.finfo(self.scatter.dtype).eps)
 
 
+@dataclass
+class Selection:
+    bandwidth: Tensor  # (), (D,) or (D, D), in the widest float type
+    degenerate_axes: list[int] = field(default_factory=list)
+    guards: list[str] = field(default_factory=list)
+    converged: bool = True
+    objectives: list[float] = field(default_factory=list)
+    steps: Tensor | None = None  # the bandwidth at each step of "loo"
+    spread: Spread | None = None
+
+
+def kernel_ratio(kernel: Kernel, dim: int, matrix: bool) -> float:
+    """Multiplies a Gaussian bandwidth into the one at which ``kernel`` has the same variance."""
+    deviation = kernel.deviation(dim)
+    if not math.isfinite(deviation):
+        raise ValueError("bandwidth: rules need a kernel of finite variance; give a number instead")
+    return deviation ** (-2 if matrix else -1)
+
+
 def measure_spread(
-    data: Tensor, weights: Tensor | None, full: bool, before: Spread | None = None
+    data: Tensor,
+    weights: Tensor | None,
+    full: bool,
+    before: Spread | None = None,
+    counts: Tensor | None = None,
 ) -> Spread:
-    """The moments of (N, D) data, together with those measured ``before``."""
+    """The moments of (N, D) data, each row seen ``counts`` times, with those measured ``before``."""
     if before is not None and len(data) == 0:
         return before
     wide, spread = widest_float(data.device), before
+    if counts is not None:
+        counts = counts.to(wide)
+        weights = counts if weights is None else weights * counts
     origin = data[0 if weights is None else weights.argmax()].to(wide)
     step = max(256, _CHUNK_ELEMENTS // data.shape[1])
     for start in range(0, len(data), step):
@@ -57,7 +85,8 @@ def measure_spread(
             if not (weight := float(shares.sum())):
                 continue
             shares = shares / weight
-            concentration = float(shares @ shares)
+            each = shares if counts is None else shares / counts[start : start + step].clamp_min(1)
+            concentration = float(shares @ each)
         mean = shares @ offsets
         offsets -= mean
         scatter = (offsets.mT * shares) @ offsets if full else shares @ offsets.square_()
@@ -93,33 +122,34 @@ def no_spread() -> ValueError:
     )
 
 
-def usable_covariance(spread: Spread, dtype: torch.dtype) -> tuple[Tensor, list[int]]:
-    """The covariance (or variances) made positive definite, and the axes that needed it."""
-    covariance = spread.covariance
+def usable_covariance(spread: Spread, dtype: torch.dtype) -> tuple[Tensor, Tensor, list[int]]:
+    """The covariance (or variances) made positive definite, a mask of the constant axes, and all
+    the axes that needed help. ``dtype`` is the data's."""
+    covariance, means = spread.covariance, spread.origin + spread.mean
     variance = covariance.diagonal() if covariance.ndim == 2 else covariance
-    least, most = map(float, variance.aminmax())
-    if not most < math.inf:
+    if not float(variance.max()) < math.inf:
         raise ValueError("bandwidth: the variance of X overflows; rescale X")
-    if least > 0 and covariance.ndim == 1:
-        return variance, []
-    constant = variance == 0
+    degenerate = constant = is_constant(means, variance, dtype)
+    if covariance.ndim == 1 and not constant.any():
+        return variance, constant, []
     if constant.all():
-        raise ValueError(
-            "bandwidth: a rule needs spread, but X has only 1 sample or all its (weighted) rows "
-            "are equal; give the bandwidth as a number"
-        )
-    degenerate = constant
-    variance = variance.masked_fill(constant, float(variance[~constant].log().mean().exp()))
+        raise no_spread()
+    variance = torch.where(constant, constant_widths(means).square(), variance)
     if covariance.ndim == 1:
-        return variance, degenerate.nonzero().flatten().tolist()
-    correlation = (covariance / variance.sqrt() / variance.sqrt()[:, None]).fill_diagonal_(1)
-    values, vectors = torch.linalg.eigh(correlation.cpu())
-    flat = values < max(8 * torch.finfo(dtype).eps * len(values) ** 0.5, 1e-13)
-    covariance = covariance.diagonal_scatter(variance)
+        return variance, constant, degenerate.nonzero().flatten().tolist()
+    covariance = covariance.masked_fill(constant | constant[:, None], 0).diagonal_scatter(variance)
+    deviations = variance.sqrt()
+    values, vectors = torch.linalg.eigh((covariance / deviations / deviations[:, None]).cpu())
+    # A direction is flat if it holds no more than the rounding of the data, or of these sums.
+    rounding = (
+        torch.finfo(dtype).eps * (means.abs() / deviations + 1).masked_fill(constant, 0).cpu()
+    )
+    summing = 200 * torch.finfo(values.dtype).eps * len(values) ** 0.5
+    flat = values < (4 * rounding.square() @ vectors.square()).clamp_min(summing)
     if flat.any():
         degenerate = degenerate | (vectors[:, flat].square().sum(1) > 1e-4).to(constant.device)
         covariance = torch.diag(variance)
-    return covariance, degenerate.nonzero().flatten().tolist()
+    return covariance, constant, degenerate.nonzero().flatten().tolist()
 
 
 def warn_if_degenerate(axes: list[int]) -> None:
@@ -127,17 +157,22 @@ def warn_if_degenerate(axes: list[int]) -> None:
         listed = ", ".join(map(str, axes[:20])) + (", ..." if len(axes) > 20 else "")
         warnings.warn(
             f"X is degenerate along axes {listed}: they are constant or linearly dependent. "
-            "Constant axes take the other axes' typical bandwidth, and a singular matrix keeps "
+            "Constant axes get a very narrow bandwidth, and a rule's singular matrix keeps "
             "its diagonal. Drop such columns, or give the bandwidth as a number.",
             DegenerateDataWarning,
             stacklevel=5,
         )
 
 
-def rule_bandwidth(rule: str, size: float, covariance: Tensor, kind: str) -> Tensor:
-    """The Gaussian bandwidth (), (D,) or (D, D) for an effective ``size``."""
-    dim = len(covariance)
+def rule_of_thumb(rule: str, kind: str, spread: Spread, dtype: torch.dtype) -> Selection:
+    """The Gaussian bandwidth by Scott's or Silverman's rule."""
+    covariance, constant, degenerate = usable_covariance(spread, dtype)
+    size, dim = spread.effective_size, len(covariance)
+    if size < 1.1:
+        message = "one row has nearly all of sample_weight, so a rule's bandwidth means little"
+        warnings.warn(message, DegenerateDataWarning, stacklevel=6)
     shrink = (size if rule == "scott" else size * (dim + 2) / 4) ** (-2 / (dim + 4))
-    if kind == "full":
-        return covariance * shrink
-    return ((covariance.mean() if kind == "scalar" else covariance) * shrink).sqrt()
+    if kind == "scalar":
+        covariance = covariance[~constant].mean()
+    value = covariance * shrink if kind == "full" else (covariance * shrink).sqrt()
+    return Selection(value, degenerate, spread=spread)

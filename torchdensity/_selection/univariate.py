@@ -20,13 +20,16 @@ class PairSums:
     distant clusters cost neither accuracy nor memory.
     """
 
-    def __init__(self, x: Array, weights: Array | None) -> None:
-        if weights is None:
+    def __init__(self, x: Array, weights: Array | None, counts: Array | None = None) -> None:
+        if weights is None and counts is None:
             self.x, self.weights = np.sort(x).astype(np.float64), np.full(len(x), 1 / len(x))
+            self._each = self.weights
         else:
-            order = np.argsort(x)
-            self.x, self.weights = x[order].astype(np.float64), weights[order] / weights.sum()
-        self.size = 1 / float(self.weights @ self.weights)
+            order, each = np.argsort(x), np.ones(len(x)) if weights is None else weights
+            masses = each if counts is None else each * counts
+            self.x, self.weights = x[order].astype(np.float64), masses[order] / masses.sum()
+            self._each = np.minimum(each[order] / masses.sum(), self.weights)
+        self.size = 1 / float(self.weights @ self._each)
         variance = self.weights @ (self.x - self.weights @ self.x) ** 2
         self.deviation = math.sqrt(variance * self.size / max(self.size - 1, 1e-12))
         self._gaps = np.diff(self.x, prepend=self.x[0])
@@ -34,9 +37,11 @@ class PairSums:
 
     def robust_scale(self) -> float:
         """The smaller of the standard deviation and the one that the quartiles imply."""
-        middles = np.cumsum(self.weights) - self.weights / 2
+        totals = np.cumsum(self.weights)
+        # A row that was seen several times holds the ranks from its first sighting to its last.
+        middles = np.c_[totals - self.weights + self._each / 2, totals - self._each / 2].ravel()
         ranks = (middles - middles[0]) / (middles[-1] - middles[0])
-        low, high = np.interp([0.25, 0.75], ranks, self.x)
+        low, high = np.interp([0.25, 0.75], ranks, self.x.repeat(2))
         return min(self.deviation, float(high - low) / 1.349 or math.inf)
 
     def _histogram(self, narrowest: float) -> tuple[Array, Array]:
@@ -75,9 +80,9 @@ def _bisect(is_above: Callable[[float], bool], low: float, high: float) -> float
     return high
 
 
-def sheather_jones(x: Array, weights: Array | None) -> float:
+def sheather_jones(x: Array, weights: Array | None, counts: Array | None = None) -> float:
     """The solve-the-equation rule, with the constants of R's ``bw.SJ``; the widest root."""
-    sums = PairSums(x, weights)
+    sums = PairSums(x, weights, counts)
     n, scale = max(sums.size, 2.0), sums.robust_scale()
 
     def roughness(order: int, width: float) -> float:

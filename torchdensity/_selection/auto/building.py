@@ -14,7 +14,7 @@ from torchdensity._selection.auto.frame import Frame, walls_of
 from torchdensity._selection.auto.kernels import Kernels, Maker
 from torchdensity._selection.auto.rows import Rows, box_of, read_rows
 from torchdensity._selection.request import Request
-from torchdensity._selection.selection import kernel_ratio
+from torchdensity._selection.rules import kernel_ratio
 
 
 class Parts(NamedTuple):

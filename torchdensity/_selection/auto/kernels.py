@@ -294,4 +294,4 @@ def _ghosts(kernels: Kernels, box: Box) -> tuple[Kernels, Tensor]:
 
 def _weighed(ghosts: Kernels, box: Box) -> Kernels:
     """Each ghost brings back inside the mass that its parent lost to it."""
-    return ghosts._replace(weights=ghosts.weights / ghosts.inside(box).clamp_min(1e-9))
+    return ghosts._replace(weights=ghosts.weights / ghosts.inside(box).clamp_min(1e-25))

@@ -27,7 +27,7 @@ _LEAST_VARIANCE = 1e-10
 # Imagined rows that hold a component's size, and for each axis its shape, to the pooled one.
 _SIZE_PRIOR, _SHAPE_PRIOR = T("SIZE", 0.05), T("SHAPE", 0.5)
 _STEPS, _SETTLED_NATS = int(T("STEPS", 30)), T("SETTLED", 0.03)
-_WIDEST_BEYOND_WALLS, _FARTHEST_BEYOND_WALLS = 3.0, 2.0
+_WIDEST_BEYOND_WALLS, _FARTHEST_BEYOND_WALLS = T("CAP", 3), T("FAR", 2)
 
 
 class Gaussians(NamedTuple):
@@ -180,7 +180,7 @@ class Ladder:
         mixtures, shares = self.single(ridge), self.weights[:, None]
         if self.box is not None and self.terms is not None:
             seen = mixtures
-            for _ in range(_STEPS):
+            for _ in range(int(T("ONESTEPS", 30))):
                 mixtures = _untruncated(seen, mixtures, self.box)
         yield mixtures
         for size in SIZES[1:] if self.terms is not None else ():

@@ -58,9 +58,10 @@ class Judge:
         mean = self.shares @ gains
         return float(mean), float(self.families.bincount((gains - mean) * self.shares).norm())
 
-    def wins(self, scores: Tensor, rival: Tensor, errors: float = 1.0) -> bool:
+    def wins(self, scores: Tensor, rival: Tensor, errors: float = 1.0, nats: float = 0.0) -> bool:
+        """Whether the gain exceeds so many standard errors, and so many ``nats`` over all rows."""
         gain, error = self.gain(scores, rival)
-        return gain > errors * error + 1e-9
+        return gain > max(errors * error, nats / len(scores)) + 1e-9
 
     def blend(self, scores: Tensor, least: float) -> tuple[list[float], Tensor]:
         """The best shares, each 0 or at least ``least``, for a blend of (L, M) densities; its scores."""

@@ -67,9 +67,13 @@ class Trial:
             scores = self.ladder.log_density(mixtures, self.held_out) + self.log_jacobian
             self.members.append(mixtures)
             self.member_scores.append(scores)
-            self.shares, blended = judge.blend(torch.stack(self.member_scores), _LEAST_SHARE)
-            helped = len(self.members) == 1 or judge.wins(blended, self.scores, T("HELP", 0.5))
-            self.scores, idle = blended, 0 if helped else idle + 1
+            shares, blended = judge.blend(torch.stack(self.member_scores), _LEAST_SHARE)
+            helped = len(self.members) == 1 or judge.wins(blended, self.scores, T("HELP", 0.5), T("HN", 0))
+            if helped or T("ALWAYS", 1):
+                self.shares, self.scores = shares, blended
+            else:
+                self.shares.append(0.0)
+            idle = 0 if helped else idle + 1
             yield
             count = mixtures.weights.shape[1]
             if idle >= _PATIENCE or count >= min(largest, self.size / _FEWEST_ROWS_EACH / 2):
