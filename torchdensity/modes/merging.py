@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchdensity._engine.dispatch import choose_backend
 from torchdensity._engine.nearest import nearest
 from torchdensity._model.mixture import Mixture
 from torchdensity.modes.climbing import LEVEL_SLOPE
@@ -33,6 +34,13 @@ def in_bandwidths(mixture: Mixture, points: Tensor) -> Tensor:
 def closest(points: Tensor, centres: Tensor) -> tuple[Tensor, Tensor]:
     distances, rows = nearest(points[None], centres[None], 1, checked=True)
     return distances[0, :, 0], rows[0, :, 0]
+
+
+def components(count: int, one: Tensor, other: Tensor) -> Tensor:
+    """Each node's component, given links (L,) between nodes. They are numbered by first node."""
+    like = one.new_empty(0, dtype=torch.float32)
+    loops = choose_backend("modes.{}_graph", like, 200 * len(one)).loops
+    return loops.components(count, one, other)  # type: ignore[no-any-return]
 
 
 def suppress(points: Tensor, radius: float) -> Tensor:

@@ -1,0 +1,25 @@
+"""Every pixel's climb on any device, as points with a colour and a position."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from torchdensity._model.bandwidth import Bandwidth
+from torchdensity._model.mixture import Mixture
+from torchdensity.modes.climbing import climb
+
+
+def climb_pixels(
+    colours: Tensor, spread: float, share: bool, limit: int, done: Callable[[int], object]
+) -> Tensor:
+    """The colour at which each pixel's climb ends; both are (H, W, C), in bandwidths.
+
+    ``spread`` is the position bandwidth, and ``done`` hears how many more pixels have finished.
+    """
+    height, width, channels = colours.shape
+    axes = (torch.arange(n, device=colours.device, dtype=colours.dtype) for n in (height, width))
+    points = torch.cat([colours.flatten(0, 1), torch.cartesian_prod(*axes) / spread], 1)
+    mixture = Mixture(points[None], Bandwidth.of(points.new_ones(())), checked=True, reused=True)
+    ends = climb(mixture, points, limit, lambda _, count: done(count)).ends
+    return ends[:, :channels].reshape(colours.shape)
