@@ -148,6 +148,8 @@ def test_one_query_at_a_time_on_a_kept_index(dtype, metric, dim):
         check_search(
             data[row], data, 7, metric, exclude, model.kneighbors(data[row], None, exclude)
         )
+        found = model.kneighbors(data[row].numpy(), k := 1 + int(row))
+        check_search(data[row], data, k, metric, found=tuple(map(torch.from_numpy, found)))
     distances, _ = model.kneighbors(torch.tensor([[math.nan] * dim, [math.inf] * dim], dtype=dtype))
     assert distances[0].isnan().all() and not distances[1].isfinite().any()
 

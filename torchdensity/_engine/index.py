@@ -8,7 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchdensity._engine.dispatch import Backend, choose_backend, named_backend, report
+from torchdensity._engine.dispatch import (
+    Backend,
+    choose_backend,
+    forced_backend,
+    named_backend,
+    report,
+)
 from torchdensity._engine.metric import (
     EUCLIDEAN,
     Metric,
@@ -86,6 +92,7 @@ class Index:
         if count == 0:
             shape = (*query.shape[:-1], k)
             return Found(query.new_empty(shape), query.new_empty(shape, dtype=torch.long))
+        assert query.dtype == self.data.dtype and query.shape[-1] == self.dim
         backend = self._backend("nearest", count)
         if backend.name == "numba" and self.batch == 1:
             self._plan = self._plan or backend.loops.Plan(self)
@@ -107,6 +114,16 @@ class Index:
             distances.masked_fill_(given.isinf().any(2, keepdim=True), math.inf)
             distances.masked_fill_(given.isnan().any(2, keepdim=True), math.nan)
         return Found(distances, rows) if query.ndim == 3 else Found(distances[0], rows[0])
+
+    def lone_nearest(self, query: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray] | None:
+        """``nearest`` for a (1, D) array of the points' type, once they are sorted; else None.
+
+        It makes no tensor, since that takes as long as the search.
+        """
+        plan = self._plan
+        if plan is None or not plan.accepts(query) or forced_backend() is not None:
+            return None
+        return None if torch.are_deterministic_algorithms_enabled() else plan.walk(query, k)
 
     def within(self, query: Tensor, radius: Tensor, exclude: Tensor | None = None) -> Neighborhoods:
         """The points no further than ``radius`` (B, M) from queries (B, M, D), in no set order."""

@@ -39,6 +39,7 @@ class NeighborsEstimator(Estimator):
     _k: int
     _cosine: bool
     _order: float
+    _kept: Tensor | None = None  # which of the given rows are in data_, if not all
 
     @property
     def _metric(self) -> Metric:
@@ -69,14 +70,19 @@ class NeighborsEstimator(Estimator):
         return query.double() if self.data_.dtype == torch.float64 else query, rows, shape
 
     def _excluded(self, exclude: Any, shape: tuple[int, ...]) -> Tensor | None:
-        return excluded_rows(exclude, shape, self.data_)
+        rows = excluded_rows(exclude, shape, self.data_ if self._kept is None else self._kept)
+        if rows is None or self._kept is None:
+            return rows
+        return torch.where(self._kept, self._kept.cumsum(0) - 1, -1)[rows]
 
     def _as_given(self, rows: Tensor) -> Tensor:
         """Rows of ``data_``, numbered as in the data that ``fit`` was given."""
-        return rows
+        if (kept := self._kept) is None:
+            return rows
+        return self._cached("given rows", lambda _: kept.nonzero()[:, 0])[rows]
 
     def _given_count(self) -> int:
-        return len(self.data_)
+        return len(self.data_ if self._kept is None else self._kept)
 
     def _index(self, dtype: torch.dtype) -> Index:
         def build(_: bool) -> Index:
@@ -115,6 +121,14 @@ class NeighborsEstimator(Estimator):
         rows = torch.arange(len(self.data_), device=self.data_.device)
         return self._as_query(self.data_), self._as_given(rows)
 
+    def _lone(self, X: np.ndarray, k: object) -> tuple[np.ndarray, np.ndarray] | None:
+        """A service's usual call, one row that needs no conversion, goes straight to the index."""
+        index = self._recall(torch.float32 if X.itemsize == 4 else torch.float64)
+        if index is None or self._flat or self._kept is not None:
+            return None
+        k = self._k if k is None else k
+        return index.lone_nearest(X, k) if type(k) is int and 0 < k <= index.count else None
+
     def kneighbors(
         self,
         X: Any = None,
@@ -127,6 +141,8 @@ class NeighborsEstimator(Estimator):
 
         With no ``X``, the neighbours of each training row among the others.
         """
+        if type(X) is np.ndarray and exclude is None and (found := self._lone(X, n_neighbors)):
+            return found if return_distance else found[1]
         if X is None:
             X, exclude = self._training_rows()
         query, rows, shape = self._prepared(X, exclude)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchdensity._runtime.labels import label_array, read_labels, saved_classes
 from torchdensity.estimators.classifier import Classifier, class_totals, read_priors
-from torchdensity.estimators.density import excluded_rows, sample_weights
+from torchdensity.estimators.density import sample_weights
 from torchdensity.estimators.growth import Appender
 from torchdensity.estimators.neighbors import NeighborsEstimator
 
@@ -31,7 +31,6 @@ class LabelledBank(NeighborsEstimator, Classifier):
     _facts = (*NeighborsEstimator._facts, "_classes", "_class_dtype")
 
     weights_: Tensor | None
-    _kept: Tensor | None  # which of the given rows are in data_, if not all
 
     def _store(self, X: Any, y: Any, sample_weight: Any, listed: Any) -> None:
         data, facts = self._new_rows(X, appending=False)
@@ -102,17 +101,3 @@ class LabelledBank(NeighborsEstimator, Classifier):
             _kept=kept,
             **facts,
         )
-
-    def _excluded(self, exclude: Any, shape: tuple[int, ...]) -> Tensor | None:
-        rows = excluded_rows(exclude, shape, self.data_ if self._kept is None else self._kept)
-        if rows is None or self._kept is None:
-            return rows
-        return torch.where(self._kept, self._kept.cumsum(0) - 1, -1)[rows]
-
-    def _as_given(self, rows: Tensor) -> Tensor:
-        if (kept := self._kept) is None:
-            return rows
-        return self._cached("given rows", lambda _: kept.nonzero()[:, 0])[rows]
-
-    def _given_count(self) -> int:
-        return len(self.data_ if self._kept is None else self._kept)

@@ -228,5 +228,5 @@ VARIANTS = [()]
 
 def rehearse(dtype: torch.dtype) -> None:
     cloud, scale = Cloud(torch.zeros(1, 1, 1, dtype=dtype)), torch.ones(1, 1, dtype=dtype)
-    nearest_plan.rehearse_loops(cloud.coords)
+    nearest_plan.rehearse_loops(as_array(scale).dtype)
     nearest(Search(cloud, cloud, scale, 1))

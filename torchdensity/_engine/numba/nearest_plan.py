@@ -1,8 +1,11 @@
 """The CPU's searches that go straight from the queries' array to the result's, and when each pays."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+import numba
 import numpy as np
 import torch
 from torch import Tensor
@@ -10,7 +13,7 @@ from torch import Tensor
 from torchdensity._engine.dispatch import report
 from torchdensity._engine.numba import single
 from torchdensity._engine.numba.layout import absent, lay_out_both
-from torchdensity._engine.numba.tree import BOX_DIMENSIONS, Tree, build_tree
+from torchdensity._engine.numba.tree import BOX_DIMENSIONS, Array, Tree, build_tree
 from torchdensity._engine.problem import Cloud
 from torchdensity._engine.search import Found
 from torchdensity._runtime.tensors import as_array
@@ -19,11 +22,13 @@ from torchdensity._runtime.threads import run_in_chunks
 if TYPE_CHECKING:
     from torchdensity._engine.index import Index
 
-# Up to this many queries lie too far apart to share a walk of the tree.
-_LONE_QUERIES = 128
+_LONE_QUERIES, _POINTS_PER_LONE_QUERY = 128, 16
 # Sorting the points costs as much as scanning them this many times.
 _SCANS_PER_SORT = 10
 _NO_IDS = absent(1, np.int64)
+
+# Queries (M, D), k and the ids that they leave out -> distances and rows (M, k).
+Loop = Callable[[Array, int, Array], tuple[Array, Array]]
 
 
 def _unit_factors(coords: np.ndarray) -> np.ndarray:
@@ -55,48 +60,88 @@ class Plan:
         )
         self._walkable = metric.order == 2 and self._dim <= BOX_DIMENSIONS
         self._tree: Tree | None = None
-        self._seen = 0
+        self._walk_tree, self._seen = _typed_walk(coords.dtype), 0
 
     def run(self, index: "Index", query: Tensor, k: int, exclude: Tensor | None) -> Found | None:
         """None where the search by blocks of queries is quicker."""
         count = query.numel() // self._dim
+        loop = self._choose(index, count) if self._usable else None
+        if loop is None:
+            return None
+        flat = as_array(query) if query.ndim == 2 else as_array(query)[0]
+        left_out = _NO_IDS if exclude is None else as_array(exclude.long()).reshape(count)
+        distances, rows = loop(flat, k, left_out)
+        if query.ndim == 3:
+            distances, rows = distances[None], rows[None]
+        return Found(torch.from_numpy(distances), torch.from_numpy(rows))
+
+    def _choose(self, index: "Index", count: int) -> Loop | None:
         self._seen += count
-        if not self._usable or count > _LONE_QUERIES:
-            return None
-        if self._tree is None and self._walkable and self._seen > _SCANS_PER_SORT:
-            self._tree = self._sorted(index.whole())
-        tree = self._tree
-        if tree is None and count * (2 + 0.05 * self._dim) > 20 + 2.5 * self._dim:
-            return None
-        report("numba", "pairs", count, self._count)
-        rows, queries = self.rows, as_array(query)
-        left_out = _NO_IDS if exclude is None else as_array(exclude).reshape(count)
-        flat = queries.reshape(count, -1)
-        out, out_rows = np.empty((count, k), flat.dtype), np.empty((count, k), np.int64)
-
-        def work(first: int, last: int) -> None:
-            scratch = np.empty(single.scratch_size(self._dim), flat.dtype)
-            if tree is None:
-                single.scan_rows(rows, flat, left_out, out, out_rows, scratch, first, last)
-            else:
-                single.walk_tree(rows, tree, flat, left_out, out, out_rows, scratch, first, last)
-
-        visited = self._count if tree is None else min(self._count, (k + 100) << self._dim) / 8
-        run_in_chunks(work, count, count * visited * (2 + 0.1 * self._dim) * 1e-9)
-        if queries.ndim == 3:
-            out, out_rows = out[None], out_rows[None]
-        return Found(torch.from_numpy(out), torch.from_numpy(out_rows))
+        if self._walkable and self._seen > _SCANS_PER_SORT:
+            # Queries that lie far apart gain nothing from walking the tree together.
+            if count > max(_LONE_QUERIES, self._count // _POINTS_PER_LONE_QUERY):
+                return None
+            self._tree = self._tree or self._sorted(index.whole())
+            return self.walk
+        scan, in_tiles = count * (2 + 0.05 * self._dim), 20 + 2.5 * self._dim
+        return self.scan if scan < in_tiles else None
 
     def _sorted(self, points: Cloud) -> Tree:
         """The tree that the search by blocks uses too."""
         points.note_queries(2**20)
         return lay_out_both(Cloud(points.coords[:, :1]), points, self._scale)[1].tree
 
+    def accepts(self, query: Array) -> bool:
+        """Whether ``walk`` can take it as it is."""
+        same = query.dtype == self._scale.dtype and query.shape == (1, self._dim)
+        return same and self._tree is not None and query.flags.carray
 
-def rehearse_loops(data: Tensor) -> None:
-    coords, scale = as_array(data)[0], np.ones((1, 1), as_array(data).dtype)
-    rows = single.Rows(coords, _unit_factors(coords), _NO_IDS, scale[0], 2.0, 0.0)
-    scratch = np.empty(single.scratch_size(1), coords.dtype)
-    call = (coords, _NO_IDS, coords.copy(), np.empty((1, 1), np.int64), scratch, 0, 1)
-    single.scan_rows(rows, *call)
-    single.walk_tree(rows, build_tree(coords[None], scale, False), *call)
+    def walk(self, queries: Array, k: int, exclude: Array = _NO_IDS) -> tuple[Array, Array]:
+        count = len(queries)
+        report("numba", "pairs", count, self._count)
+        out, rows = np.empty((count, k), queries.dtype), np.empty((count, k), np.int64)
+        if count == 1:
+            self._walk_tree(self.rows, self._tree, queries, exclude, out, rows, 0, 1)
+        else:
+            work = functools.partial(
+                self._walk_tree, self.rows, self._tree, queries, exclude, out, rows
+            )
+            run_in_chunks(work, count, count * min(self._count, (k + 100) << self._dim) * 1e-9)
+        return out, rows
+
+    def scan(self, queries: Array, k: int, exclude: Array) -> tuple[Array, Array]:
+        count, dim = queries.shape
+        report("numba", "pairs", count, self._count)
+        out, rows = np.empty((count, k), queries.dtype), np.empty((count, k), np.int64)
+
+        def work(first: int, last: int) -> None:
+            scratch = np.empty(dim, queries.dtype)
+            single.scan_rows(self.rows, queries, exclude, out, rows, scratch, first, last)
+
+        run_in_chunks(work, count, count * self._count * (2 + 0.1 * dim) * 1e-9)
+        return out, rows
+
+
+def _example(dtype: np.dtype) -> tuple[single.Rows, Tree, Array, Array, Array, Array]:
+    one = np.ones((1, 1), dtype)
+    rows = single.Rows(one, _unit_factors(one), _NO_IDS, one[0], 2.0, 0.0)
+    return (
+        rows,
+        build_tree(one[None], one, False),
+        one,
+        _NO_IDS,
+        one.copy(),
+        np.empty((1, 1), np.int64),
+    )
+
+
+@functools.cache
+def _typed_walk(dtype: np.dtype) -> Callable[..., None]:
+    """For arguments of known types; working them out on each call takes as long as the search."""
+    return single.walk_tree.compile(tuple(map(numba.typeof, (*_example(dtype), 0, 1))))
+
+
+def rehearse_loops(dtype: np.dtype) -> None:
+    rows, _, *call = _example(dtype)
+    single.scan_rows(rows, *call, np.empty(1, dtype), 0, 1)
+    _typed_walk(dtype)

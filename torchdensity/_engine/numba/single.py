@@ -9,14 +9,24 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from numba import types
+from numba.extending import intrinsic
 
 from torchdensity._engine.numba.distances import INF
-from torchdensity._engine.numba.heap import clear, put_in_order, replace_top
-from torchdensity._engine.numba.lanes import choose, lane_count, load, pointer, spread, store
+from torchdensity._engine.numba.heap import SHORT_LIST, clear, inserted, put_in_order, replace_top
+from torchdensity._engine.numba.lanes import (
+    choose,
+    lane_count,
+    load,
+    load_some,
+    pointer,
+    spread,
+    store,
+)
 from torchdensity._engine.numba.masks import first_lane, not_above
 from torchdensity._engine.numba.norms import row_to_row
-from torchdensity._engine.numba.tree import LEAF, MAX_DEPTH, Array
-from torchdensity._runtime.compiling import REORDERABLE, Jit, entry, inner
+from torchdensity._engine.numba.tree import BOX_DIMENSIONS, LEAF, MAX_DEPTH, Array
+from torchdensity._runtime.compiling import REORDERABLE, Jit, cgutils, entry, inner
 
 _ROUNDING_MARGIN = 1e-4
 
@@ -32,8 +42,14 @@ class Rows(NamedTuple):
     coincident: float  # smaller cosine distances are zero
 
 
-def scratch_size(dim: int) -> int:
-    return dim + LEAF + 2 * MAX_DEPTH
+@intrinsic(prefer_literal=True)
+def _local(context: Jit, like: Jit, count: Jit) -> Jit:
+    """Room on the stack for a constant number of the elements that ``like`` holds."""
+
+    def generate(context: Jit, builder: Jit, signature: Jit, values: Jit) -> Jit:
+        return cgutils.alloca_once(builder, context.get_data_type(like.dtype), count.literal_value)
+
+    return types.CPointer(like.dtype)(like, count), generate
 
 
 @functools.partial(inner, fastmath=REORDERABLE)
@@ -74,8 +90,7 @@ def read_query(given: Jit, dim: int, cosine: bool, query: Jit) -> float:
 
 @inner
 def write_result(points: Jit, flaw: float, best: Jit, best_rows: Jit, k: int) -> None:
-    """Turn a heap of squared scaled distances into distances, nearest first."""
-    put_in_order(best, best_rows, k)
+    """Turn squared scaled distances into distances."""
     for i in range(k):
         if flaw != 0:
             best[i] = flaw
@@ -106,6 +121,7 @@ def scan_rows(
             r2 = row_to_row(query, point, factor, scale, dim, points.order)
             if r2 < best[0] and not _is_left_out(points, row, exclude, i):
                 replace_top(best, best_rows, k, r2, row)
+        put_in_order(best, best_rows, k)
         write_result(points, flaw, best, best_rows, k)
 
 
@@ -123,23 +139,26 @@ def _gap_to_box(query: Jit, tree: Jit, node: int, scale: Jit, dim: int) -> Jit:
 
 @entry
 def walk_tree(
-    points: Jit, tree: Jit, queries: Jit, exclude: Jit, out: Jit, out_rows: Jit, scratch: Jit,
-    first: int, last: int,
+    points: Jit, tree: Jit, queries: Jit, exclude: Jit, out: Jit, out_rows: Jit, first: int, last: int
 ) -> None:  # fmt: skip
     """Euclidean distances, or cosine ones if the tree holds unit vectors."""
     (count, dim), k, scale = points.coords.shape, out.shape[1], points.scale[0]
-    query, r2, gaps = pointer(scratch, 0), pointer(scratch, dim), pointer(scratch, dim + LEAF)
-    stack = pointer(scratch[dim + LEAF + MAX_DEPTH :].view(np.int32), 0)
-    width, leaves = lane_count(r2), pointer(tree.leaves, 0)
+    query, r2, gaps = _local(out, BOX_DIMENSIONS), _local(out, LEAF), _local(out, MAX_DEPTH)
+    stack, listed_rows = _local(tree.order, MAX_DEPTH), _local(tree.order, SHORT_LIST)
+    width, leaves, listed = lane_count(r2), pointer(tree.leaves, 0), _local(out, SHORT_LIST)
     for i in range(first, last):
         best, best_rows = pointer(out, i * k), pointer(out_rows, i * k)
         clear(best, best_rows, k)
+        for j in range(SHORT_LIST):
+            listed[j], listed_rows[j] = INF, j
+        short, short_rows = load_some(listed, 0, SHORT_LIST), load_some(listed_rows, 0, SHORT_LIST)
+        worst = best if k > SHORT_LIST else pointer(listed, k - 1)
         flaw = read_query(pointer(queries, i * dim), dim, points.factors.size > 0, query)
         depth, stack[0], gaps[0] = int(flaw == 0), 0, 0
         while depth:
             depth -= 1
             node = np.intp(stack[depth])
-            if not gaps[depth] < best[0]:
+            if not gaps[depth] < worst[0]:
                 continue
             if leaves[node] > 1:
                 left, right = node + 1, node + 2 * leaves[node + 1]
@@ -151,20 +170,29 @@ def walk_tree(
                 stack[at_right], gaps[at_right] = right, to_right
                 depth += 2
                 continue
-            slot = tree.first_leaf[0, node] * LEAF
+            slot = pointer(tree.first_leaf, 0)[node] * LEAF
             tile = pointer(tree.tiles, slot * dim)
-            for part in range(0, LEAF, width):
-                total = spread(r2, 0)
+            for part in range(0, min(LEAF, count - slot), width):
+                total, rows = spread(r2, 0), pointer(tree.order, slot + part)
                 for d in range(dim):
                     u = (load(tile, d * LEAF + part) - query[d]) * scale
                     total += u * u
                 store(r2, 0, total)
-                mask = not_above(total, spread(r2, best[0]))
+                mask = not_above(total, spread(r2, worst[0]))
                 while mask:
                     lane = first_lane(mask)
                     mask &= mask - 1
-                    if r2[lane] < best[0] and slot + part + lane < count:
-                        row = tree.order[0, slot + part + lane]
-                        if not _is_left_out(points, row, exclude, i):
-                            replace_top(best, best_rows, k, r2[lane], row)
+                    if slot + part + lane >= count or _is_left_out(points, rows[lane], exclude, i):
+                        continue
+                    if k <= SHORT_LIST:
+                        short, short_rows = inserted(short, short_rows, r2[lane], rows[lane])
+                    elif r2[lane] < best[0]:
+                        replace_top(best, best_rows, k, r2[lane], rows[lane])
+                store(listed, 0, short)
+        if k <= SHORT_LIST:
+            store(listed_rows, 0, short_rows)
+            for j in range(k):
+                best[j], best_rows[j] = listed[j], listed_rows[j]
+        else:
+            put_in_order(best, best_rows, k)
         write_result(points, flaw, best, best_rows, k)
