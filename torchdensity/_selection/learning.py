@@ -10,18 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchdensity._kernels.formulas import GAUSSIAN
 from torchdensity._model.bandwidth import Bandwidth
-from torchdensity._model.sphere import to_degrees
 from torchdensity._runtime.progress import ConvergenceWarning, progress_bar
-from torchdensity._runtime.tensors import as_array
 from torchdensity._selection.ascent import Array, Ascent
-from torchdensity._selection.guards import Guarded, find_rounding, guard
-from torchdensity._selection.likelihood import GuardedLikelihood, Sample
+from torchdensity._selection.likelihood import GuardedLikelihood, Sample, guarded_sample
 from torchdensity._selection.request import Request
 from torchdensity._selection.rules import (
     Selection,
-    is_constant,
     kernel_ratio,
     measure_spread,
     rule_of_thumb,
@@ -123,35 +118,13 @@ def learn_bandwidth(
     return second._replace(bandwidths=steps, objectives=first.objectives + second.objectives)
 
 
-def _on_sphere(guarded: Guarded, vectors: Tensor) -> Guarded:
-    """Directions are rounded, if at all, in latitude and longitude."""
-    if vectors.shape[1] != 3:
-        return guarded._replace(steps=0 * guarded.steps)
-    degrees = as_array(to_degrees(vectors.cpu().double())).round(9)
-    steps, tied = find_rounding(degrees, guarded.counts)
-    arcs = np.radians(steps) * [1, np.cos(np.radians(degrees[:, 0])).mean()]
-    return guarded._replace(steps=arcs, tied=tied)
-
-
 def cross_validated(request: Request, kind: str) -> Selection:
     """A Gaussian-equivalent bandwidth, even when another kernel's own likelihood is climbed."""
-    data, kernel = request.data, request.kernel
-    given = (c if c is None else as_array(c) for c in (request.weights, request.counts))
-    guarded = guard(as_array(data), *given)
-    scales, weights = request.scales, None
-    if guarded.acted:
-        rows = torch.from_numpy(guarded.rows).to(data.device)
-        data, scales = data[rows], None if scales is None else scales[rows]
-    if (counted := guarded.counted[0]) is not None:
-        weights = torch.from_numpy(counted).to(data)
-    spread = measure_spread(data, weights, kind == "full")
-    chosen, scatter = rule_of_thumb("scott", kind, spread, data.dtype), spread.covariance
-    variances = scatter.diagonal() if kind == "full" else scatter
-    axes = (~is_constant(spread.origin + spread.mean, variances, data.dtype)).nonzero().flatten()
-    if request.space.spherical:
-        axes, guarded = torch.arange(len(scatter), device=data.device), _on_sphere(guarded, data)
-    else:
-        guarded = guarded._replace(steps=guarded.steps[axes.cpu().numpy()])
+    sample, axes = guarded_sample(request)
+    data, guarded = request.data, sample.guarded
+    weights = None if guarded.counted[0] is None else torch.from_numpy(guarded.counted[0]).to(data)
+    data = data[torch.from_numpy(guarded.rows).to(data.device)] if guarded.acted else data
+    chosen = rule_of_thumb("scott", kind, measure_spread(data, weights, kind == "full"), data.dtype)
     # The likelihood is unbounded along a constant axis, and across a flat direction.
     singular = kind == "full" and len(chosen.degenerate_axes) > data.shape[1] - len(axes)
     at: tuple[Tensor, ...] = (
@@ -160,15 +133,8 @@ def cross_validated(request: Request, kind: str) -> Selection:
     start = chosen.bandwidth[at]
     start = start.diagonal().sqrt() if singular else start
 
-    # A compact kernel's own likelihood is -inf below the widest gap in the data.
-    climbed = kernel if kernel.built_in and not kernel.compact else GAUSSIAN
-    ratio = kernel_ratio(climbed, len(axes), start.ndim == 2)
-    varying = data if len(axes) == data.shape[1] else data[:, axes]
+    ratio = kernel_ratio(sample.kernel, len(axes), start.ndim == 2)
     wide = start * ratio * _WIDE_START ** (2 if start.ndim == 2 else 1)
-    space = request.space.select(axes.tolist())
-    # Past the length of its axis a kernel is flat, and the likelihood has nowhere left to go.
-    lengths = [30.0 if space.spherical else axis.length for axis in space.each_axis(len(axes))]
-    sample = Sample(varying, scales, guarded, climbed, space, lengths)
     learned = learn_bandwidth(sample, wide, request.random_state, request.progress)
     if not learned.converged:
         message = "the 'loo' bandwidth had not settled at the step limit; see history_"

@@ -3,16 +3,20 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from torchdensity._kernels.formulas import Kernel
+from torchdensity._kernels.formulas import GAUSSIAN, Kernel
 from torchdensity._model.bandwidth import Bandwidth
 from torchdensity._model.making import make_mixture
 from torchdensity._model.mixture import Mixture, sum_of_others
 from torchdensity._model.space import Space
-from torchdensity._runtime.tensors import widest_float
-from torchdensity._selection.guards import OUTER_SHARE, Guarded
+from torchdensity._model.sphere import to_degrees
+from torchdensity._runtime.tensors import as_array, widest_float
+from torchdensity._selection.guards import OUTER_SHARE, Guarded, find_rounding, guard
+from torchdensity._selection.request import Request
+from torchdensity._selection.rules import is_constant, measure_spread, no_spread
 
 # A kernel at the floor of half a step has this share of its mass in its own cell, along one axis.
 _LARGEST_CELL_SHARE = 0.8
@@ -27,6 +31,49 @@ class Sample(NamedTuple):
     kernel: Kernel
     space: Space
     widest: list[float]  # the largest useful deviation along each axis
+
+
+def _on_sphere(guarded: Guarded, vectors: Tensor) -> Guarded:
+    """Directions are rounded, if at all, in latitude and longitude."""
+    if vectors.shape[1] != 3:
+        return guarded._replace(steps=0 * guarded.steps)
+    degrees = as_array(to_degrees(vectors.cpu().double())).round(9)
+    steps, tied = find_rounding(degrees, guarded.counts)
+    arcs = np.radians(steps) * [1, np.cos(np.radians(degrees[:, 0])).mean()]
+    return guarded._replace(steps=arcs, tied=tied)
+
+
+def guarded_sample(request: Request) -> tuple[Sample, Tensor]:
+    """What to cross-validate, from rows of positive weight, and the axes that it keeps."""
+    data, kernel, scales = request.data, request.kernel, request.scales
+    given = (c if c is None else as_array(c) for c in (request.weights, request.counts))
+    guarded = guard(as_array(data), *given)
+    if guarded.acted:
+        rows = torch.from_numpy(guarded.rows).to(data.device)
+        data, scales = data[rows], None if scales is None else scales[rows]
+    if request.space.spherical:
+        axes, guarded = torch.arange(data.shape[1], device=data.device), _on_sphere(guarded, data)
+    else:
+        weights = guarded.counted[0]
+        spread = measure_spread(
+            data, None if weights is None else torch.from_numpy(weights).to(data), False
+        )
+        constant = is_constant(spread.origin + spread.mean, spread.covariance, data.dtype)
+        if constant.all():
+            raise no_spread()
+        axes = (~constant).nonzero().flatten()
+        guarded = guarded._replace(steps=guarded.steps[axes.cpu().numpy()])
+    space = request.space.select(axes.tolist())
+    return Sample(
+        data if len(axes) == data.shape[1] else data[:, axes],
+        scales,
+        guarded,
+        # A compact kernel's own likelihood is -inf below the widest gap in the data.
+        kernel if kernel.built_in and not kernel.compact else GAUSSIAN,
+        space,
+        # Past the length of its axis a kernel is flat, and the likelihood has nowhere left to go.
+        [30.0 if space.spherical else axis.length for axis in space.each_axis(len(axes))],
+    ), axes
 
 
 class GuardedLikelihood:

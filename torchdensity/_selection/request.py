@@ -39,6 +39,15 @@ class Request:
         columns = {name: getattr(self, name) for name in _PER_ROW}
         return replace(self, **{name: c[rows] for name, c in columns.items() if c is not None})
 
+    def positive(self) -> "Request":
+        """Without the rows of no weight, and with weights of at most 1."""
+        scaled = (
+            self
+            if self.weights is None
+            else replace(self, weights=self.weights / self.weights.max())
+        )
+        return scaled if scaled.masses is None else scaled.of_rows(scaled.masses > 0)
+
     @property
     def masses(self) -> Tensor | None:
         """Each row's whole weight."""

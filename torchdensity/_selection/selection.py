@@ -56,13 +56,6 @@ def _rule_of_thumb(
     return rule_of_thumb(rule, kind, spread, request.data.dtype)
 
 
-def _positive_rows(request: Request) -> Request:
-    if request.weights is not None:
-        request = dataclasses.replace(request, weights=request.weights / request.weights.max())
-    masses = request.masses
-    return request if masses is None else request.of_rows(masses > 0)
-
-
 def _per_axis(request: Request, kind: str) -> Selection:
     data, dim = request.data, request.data.shape[1]
     if dim > 1 and request.bandwidth == "lscv":
@@ -108,7 +101,7 @@ def select_bandwidth(request: Request, earlier: tuple[Spread, int] | None = None
     if rule in ("scott", "silverman"):
         chosen = _rule_of_thumb(rule, kind, request, earlier)
     else:
-        chosen = (cross_validated if rule == "loo" else _per_axis)(_positive_rows(request), kind)
+        chosen = (cross_validated if rule == "loo" else _per_axis)(request.positive(), kind)
     if request.space.spherical:
         chosen.degenerate_axes = []
     if request.space.periodic:
