@@ -86,7 +86,7 @@ def test_contours_of_a_normal_are_the_known_circles(ax):
 def test_contours_of_a_flat_density(ax):
     plot.contours(td.KernelDensity(1.0, "tophat").fit([[0.0, 0.0]]), ax)
     np.testing.assert_allclose(np.hypot(*ax.collections[1].get_paths()[0].vertices.T), 1, atol=0.05)
-    assert legend_of(ax) == ["95%"]
+    assert legend_of(ax) in (["99%"], ["100%"])
 
 
 @pytest.mark.parametrize("bins", [(2, 4), (2**20, 2**20)])

@@ -3,21 +3,47 @@
 from typing import Any
 
 import numpy as np
-import torch
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.ticker import MaxNLocator
 
 from torchdensity._runtime.arguments import check_choice
-from torchdensity._runtime.tensors import as_float_tensor
 from torchdensity.estimators.histogram import HistogramDensity
-from torchdensity.plot.style import Array, dot_area, labelled_axes, plain_legend, plain_log_ticks
-from torchdensity.plot.view import MAX_DOTS, MAX_RUG, View, as_float64, require, to_angles
+from torchdensity.plot.limits import outside
+from torchdensity.plot.style import (
+    Array,
+    as_float64,
+    dot_area,
+    labelled_axes,
+    name_lines,
+    plain_legend,
+    plain_log_ticks,
+)
+from torchdensity.plot.view import MAX_DOTS, MAX_RUG, View, require, some_rows
 
 _MAX_MESH = 2**22
-_LEVEL_SAMPLES = 20_000
-_CONTOUR_DOTS = 600  # More would hide the innermost region.
+_MOST_CURVE_POINTS = 100_000
+
+
+def _traced(view: View) -> tuple[Array, Array]:
+    """Points of a 1-D density, with more between any two that a straight line would join wrongly."""
+    x = view.grid(1000)[0][0]
+    if hasattr(view.estimator, "sample"):
+        rows = view.points[some_rows(len(view.points), MAX_DOTS)]
+        x = np.union1d(x, rows[~outside(rows, view.limits), 0])
+    y = np.exp(view.log_density(x[:, None]))
+    unsure = np.arange(len(x) - 1)
+    for _ in range(30):
+        middle = (x[unsure] + x[unsure + 1]) / 2
+        found = np.exp(view.log_density(middle[:, None]))
+        wrong = np.abs(found - (y[unsure] + y[unsure + 1]) / 2) > 0.002 * y.max()
+        after = unsure[wrong] + 1
+        if not 0 < len(after) < _MOST_CURVE_POINTS - len(x):
+            break
+        x, y = np.insert(x, after, middle[wrong]), np.insert(y, after, found[wrong])
+        unsure = ((after + np.arange(len(after)))[:, None] + [-1, 0]).ravel()
+    return x, y
 
 
 def _outline(histogram: HistogramDensity) -> tuple[Array, Array]:
@@ -28,6 +54,17 @@ def _outline(histogram: HistogramDensity) -> tuple[Array, Array]:
     keep = np.ones(x.shape, bool)
     keep[1:, 0] = keep[:-1, 3] = low[1:] != high[:-1]
     return x[keep], y[keep]
+
+
+def _data_outline(view: View) -> tuple[Array, Array]:
+    """A histogram of the rows in sight, so that strays do not set the width of its bins."""
+    shown = ~outside(view.points, view.limits)
+    share = np.average(shown, weights=view.weights)
+    if share == 0:
+        return np.zeros(0), np.zeros(0)
+    weights = None if view.weights is None else view.weights[shown]
+    edges, heights = _outline(HistogramDensity().fit(view.points[shown], sample_weight=weights))
+    return edges, share * heights
 
 
 def curve(
@@ -47,68 +84,24 @@ def curve(
             raise ValueError("data: a HistogramDensity keeps no data to show; pass data=None")
         data, (x, y) = None, _outline(estimator)
     else:
-        (x,), points = view.grid(1000)
-        y = np.exp(view.log_density(points))
-    if data == "auto":
+        x, y = _traced(view)
+    if any(view.categories):
+        data = None
+    elif data == "auto":
         data = "rug" if len(view.points) <= MAX_RUG else "histogram"
-    ax = view.axes(ax, "density per radian" if view.spherical else "density")
+    height = "probability" if any(view.categories) else "density"
+    ax = view.axes(ax, "density per radian" if view.spherical else height)
     if data == "histogram":
-        edges, heights = _outline(HistogramDensity().fit(view.points, sample_weight=view.weights))
+        edges, heights = _data_outline(view)
         ax.fill(edges, np.degrees(heights) if view.spherical else heights, color="0.85", lw=0)
     elif data == "rug":
         view.mark_data(ax)
     (line,) = ax.plot(x, y, **style)
+    if "label" in style:
+        name_lines(ax)
     # Unlike set_ylim, this leaves room to grow for a taller curve drawn later.
     line.sticky_edges.y.append(0)
     ax.update_datalim([(x[0], 0)])
-    return ax
-
-
-def _levels(view: View, masses: Array) -> Array:
-    estimator = view.estimator
-    if hasattr(estimator, "level"):
-        return as_float64(estimator.level(masses.tolist()))
-    if hasattr(estimator, "sample"):
-        generator = torch.Generator(view.data.device).manual_seed(0)
-        scores = estimator(estimator.sample(_LEVEL_SAMPLES, generator))
-    else:
-        # A neighbour density has no finite mass, so its regions hold these shares of the data.
-        scores = estimator.loo_log_prob()
-    return np.quantile(as_float64(scores), 1 - masses, method="lower")
-
-
-@torch.no_grad()
-def contours(
-    estimator: Any,
-    ax: Axes | None = None,
-    *,
-    masses: Any = (0.5, 0.8, 0.95),
-    data: bool = True,
-    limits: Any = None,
-    cmap: str = "Blues",
-) -> Axes:
-    """The smallest regions that hold the given ``masses`` of a 2-D density."""
-    require(estimator, "score_samples", "a density")
-    view, shares = (
-        View(estimator, (2,), limits),
-        np.unique(as_float64(as_float_tensor(masses, "masses"))),
-    )
-    if not (len(shares) and ((shares > 0) & (shares < 1)).all()):
-        raise ValueError(f"masses must lie between 0 and 1, got {masses}")
-    # A flat density gives several masses one level, and the largest of them describes its region.
-    levels, first = np.unique(_levels(view, shares[::-1]), return_index=True)
-    (x, y), points = view.grid(160)
-    # Heights are relative, so that no unit overflows; the slack keeps a plateau inside its level.
-    heights = np.exp(np.minimum(view.log_density(points) - levels[-1], 1)).reshape(len(y), len(x))
-    cuts = np.exp(levels - levels[-1] - 1e-6)
-    colours = colormaps[cmap](np.linspace(0.2, 0.65, len(cuts)))
-    ax = view.axes(ax)
-    filled = ax.contourf(x, y, heights, [*cuts, 3], colors=colours)
-    ax.contour(x, y, heights, cuts, colors=[colormaps[cmap](0.9)], linewidths=0.7)
-    if data and not view.binned:
-        view.mark_data(ax, most=_CONTOUR_DOTS, s=dot_area(len(view.points)) / 2.5, alpha=0.5)
-    names = [f"{100 * share:g}%" for share in shares[::-1][first]]
-    plain_legend(ax, filled.legend_elements()[0][::-1], names[::-1])
     return ax
 
 
@@ -142,24 +135,20 @@ def scatter(
 ) -> Axes:
     """2-D points, by default the training data, coloured by log density with the densest on top."""
     require(estimator, "score_samples", "a density")
-    view = View(estimator, (2,), limits)
+    view = View(estimator, (2,), limits, least_share=0.0 if X is None else 1.0)
     if X is None and view.binned:
         raise ValueError("X: a HistogramDensity keeps no data; pass the points to show")
-    points = view.points
-    if X is not None:
-        points = as_float64(as_float_tensor(estimator._by_name(X, "X"), "X"))
-        if points.ndim != 2 or len(points) == 0:
-            raise ValueError(f"X must have a point in each row, got shape {points.shape}")
-        estimator._check_features(points.shape[1], "X")
-        if view.spherical:
-            points = points[:, ::-1] if estimator._degrees else to_angles(points)
-        points = view.wrapped(points)
+    points = view.points if X is None else view.place(X)
     scores, ax = view.log_density(points), view.axes(ax)
     order, colours = np.argsort(scores), colormaps.get_cmap(style.pop("cmap", "viridis"))
     style = {"s": dot_area(len(points)), "lw": 0, "rasterized": len(points) > MAX_DOTS, **style}
     x, y = points[order].T
     grey_where_empty = colours.with_extremes(bad="0.6")
     dots = ax.scatter(x, y, c=scores[order], cmap=grey_where_empty, plotnonfinite=True, **style)
+    # A stray's score would leave one colour for all the other points.
+    if "vmin" not in style and "norm" not in style:
+        shown = scores[np.isfinite(scores) & ~outside(points, view.limits)]
+        dots.set_clim(vmin=shown.min() if X is None and len(shown) else None)
     if X is not None and limits is None:
         ax.autoscale()
     ax.figure.colorbar(dots, ax=ax, label="log density")

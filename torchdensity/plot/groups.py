@@ -10,8 +10,8 @@ from matplotlib.colors import ListedColormap
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from torchdensity.plot.style import class_colours, plain_legend
-from torchdensity.plot.view import View, as_float64, require, some_rows
+from torchdensity.plot.style import as_float64, class_colours, plain_legend
+from torchdensity.plot.view import View, require, some_rows
 
 _MAX_PATHS = 80
 
