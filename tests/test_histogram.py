@@ -77,13 +77,44 @@ def test_a_float32_range_spaces_edges_as_numpy_does():
 @pytest.mark.filterwarnings("ignore:The number of bins estimated")
 def test_rules_equal_numpy(rule):
     rng = np.random.default_rng(1)
-    samples = [rng.normal(size=500), rng.lognormal(size=77), rng.integers(0, 6, 900)]
-    for X in [*samples, rng.normal(size=300).round(1), np.full(5, 3.0), np.array([1.0, 2.0])]:
+    for X in [rng.normal(size=500), rng.lognormal(size=77), np.full(5, 3.0), np.array([1.0, 2.0])]:
         for limits in (None, (0.5, 4)):
             if rule == "auto" and np.lib.NumpyVersion(np.__version__) < "2.3.0":
                 pytest.skip("NumPy changed this rule in 2.3")
             (edges,) = HistogramDensity(rule, limits).fit(X).edges_
             np.testing.assert_array_equal(edges, np.histogram_bin_edges(X, rule, limits))
+
+
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize(
+    ("values", "limits"),
+    [
+        (np.arange(30), None),
+        (np.arange(31.0), None),
+        (np.arange(30), (-0.5, 29.5)),
+        (np.arange(30), (0, 30)),
+        (np.arange(-20, 40, dtype="f4") / 10, None),
+        (1000 + 5 * np.arange(48), None),
+    ],
+)
+def test_evenly_spread_rounded_values_give_a_flat_histogram(rule, values, limits):
+    X, step = np.tile(values, 100), float(values[-1] - values[0]) / (len(values) - 1)
+    for model in (
+        HistogramDensity(rule, limits).fit(X),
+        HistogramDensity(rule, limits).partial_fit(X),
+    ):
+        np.testing.assert_allclose(model(values).exp(), 1 / (len(values) * step), rtol=1e-5)
+
+
+@given(
+    possible=st.integers(3, 400), step=st.sampled_from([1, 0.1, 0.25, 7]), seed=st.integers(0, 9)
+)
+def test_no_edge_falls_on_a_rounded_value(possible, step, seed):
+    X = np.random.default_rng(seed).integers(0, possible, 3000) * step
+    model = HistogramDensity().fit(X)
+    steps = model.edges_[0].numpy() / step + 0.5
+    np.testing.assert_allclose(steps, steps.round(), atol=1e-6)
+    assert model.counts_.sum() == 3000 and model.counts_[0] > 0 and model.counts_[-1] > 0
 
 
 def test_values_apart_only_by_rounding_share_a_bin():

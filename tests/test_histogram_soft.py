@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from torchdensity.functional import histogram
+from torchdensity.functional import _histogram as histogram
 from torchdensity.functional._histogram import soft_histogram
 
 both_kinds = pytest.mark.parametrize("bandwidth", [None, 0.3])
@@ -115,3 +115,23 @@ def test_compiles_as_one_graph(bandwidth):
 def test_bad_arguments_name_the_cause(arguments, cause):
     with pytest.raises(ValueError, match=cause):
         soft_histogram(**{"data": torch.rand(2, 2), "bins": 3, "range": (0, 1)} | arguments)
+
+
+@pytest.mark.parametrize("bandwidth", [None, 0.3])
+def test_masked_rows_count_for_nothing(bandwidth):
+    data, weights = torch.rand(3, 8, 2, dtype=torch.float64), torch.rand(3, 8, dtype=torch.float64)
+    mask = torch.rand(3, 8) < 0.6
+    mask[2] = False
+    data[~mask], weights[~mask] = torch.nan, -torch.inf
+    inputs = data.requires_grad_(), weights.requires_grad_()
+    counts = soft_histogram(data, 4, (0, 1), weights, bandwidth=bandwidth, mask=mask)
+    for i, real in enumerate(mask):
+        alone = soft_histogram(data[i, real], 4, (0, 1), weights[i, real], bandwidth=bandwidth)
+        torch.testing.assert_close(counts[i], alone)
+    for gradient in torch.autograd.grad(counts.square().sum(), inputs):
+        assert gradient.isfinite().all() and not gradient[~mask].any() and gradient[mask].any()
+
+
+def test_an_overflowed_weight_gives_counts_that_a_gradient_scaler_skips():
+    counts = soft_histogram(torch.rand(3, 1), 4, (0, 1), torch.tensor([1, torch.inf, 1]))
+    assert not counts.isfinite().all()

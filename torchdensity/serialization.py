@@ -3,11 +3,12 @@
 import os
 import tempfile
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors
 import safetensors.torch
 import torch
@@ -15,12 +16,14 @@ from torch import Tensor
 
 import torchdensity
 from torchdensity._runtime import jsonable
+from torchdensity._runtime.threads import run_each
 from torchdensity.estimators.base import Estimator
 from torchdensity.estimators.saved import FORMAT_VERSION
 
 FORMAT = "torchdensity"
 # safetensors reads at most 100 MB of header, in which every quote of the description is escaped.
 MAX_DESCRIPTION_BYTES = 45_000_000
+_BYTES_A_SECOND = 2e9  # checked and copied
 
 
 class ModelFileError(ValueError):
@@ -57,13 +60,26 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         draft.replace(target)
 
 
+def _bytes(tensor: Tensor) -> np.ndarray:
+    array = (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+    return array.reshape(-1).view(np.uint8)
+
+
 def _checksum(description: str, tensors: dict[str, Tensor]) -> str:
     total = zlib.crc32(description.encode())
     for name, tensor in sorted(tensors.items()):
         total = zlib.crc32(f"{name}{list(tensor.shape)}{tensor.dtype}".encode(), total)
         if tensor.numel():
-            total = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, total)
+            total = zlib.crc32(_bytes(tensor).data, total)
     return f"{total:08x}"
+
+
+def _copied(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Out of the mapped file. NumPy asks for huge pages, which are quicker to fill."""
+    return {
+        name: t.clone() if t.dtype == torch.bfloat16 else torch.from_numpy(t.numpy().copy())
+        for name, t in tensors.items()
+    }
 
 
 def _unshared(state: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -106,7 +122,7 @@ def save(model: Estimator, path: str | os.PathLike[str]) -> None:
             raise OSError(f"cannot write {path}: {error}") from None
 
 
-def _check_format(metadata: dict[str, str], path: Path) -> None:
+def _check_format(metadata: dict[str, str], path: object) -> None:
     if metadata.get("format") != FORMAT:
         raise ModelFileError(f"{path} is a safetensors file, but not a torchdensity model")
     version = metadata.get("format_version", "")
@@ -119,24 +135,29 @@ def _check_format(metadata: dict[str, str], path: Path) -> None:
         )
 
 
-def _read(path: Path) -> tuple[str, dict[str, Tensor]]:
+def _read(path: str | os.PathLike[str]) -> tuple[str, dict[str, Tensor]]:
     # safetensors reports every failure to open as "no such file"; this gives the real cause.
-    path.open("rb").close()
+    open(path, "rb", buffering=0).close()
     try:
         with safetensors.safe_open(path, framework="pt") as file:
             metadata = file.metadata() or {}
             _check_format(metadata, path)
             names = file.keys()
-            with torch.device("cpu"):
+            with nullcontext() if torch.empty(0).is_cpu else torch.device("cpu"):
                 tensors = {name: file.get_tensor(name) for name in names}
     except safetensors.SafetensorError as error:
         raise ModelFileError(
             f"{path} is truncated, or is not a model file written by torchdensity.save ({error})"
         ) from None
     description = metadata.get("description", "")
-    if metadata.get("crc32") != _checksum(description, tensors):
+    jobs: list[Callable[[], Any]] = [
+        lambda: _checksum(description, tensors),
+        lambda: _copied(tensors),
+    ]
+    checksum, copies = run_each(jobs, sum(t.nbytes for t in tensors.values()) / _BYTES_A_SECOND)
+    if metadata.get("crc32") != checksum:
         raise ModelFileError(f"{path} is damaged: its contents do not match its checksum")
-    return description, tensors
+    return description, copies
 
 
 def _construct(description: dict[str, Any]) -> Estimator:
@@ -149,7 +170,7 @@ def _construct(description: dict[str, Any]) -> Estimator:
         )
     if unknown := sorted(parameters.keys() - kind._parameter_defaults().keys()):
         raise ValueError(f"this {name} has no argument {unknown[0]!r}; upgrade torchdensity")
-    if own := [key for key, value in parameters.items() if value == {"function": True}]:
+    if own := [key for key, value in parameters.items() if value == jsonable.FUNCTION]:
         raise ValueError(
             f"a file holds no code, and this model used its own function as {own[0]}; "
             f"pass into={name}({own[0]}=that_function)"
@@ -171,16 +192,18 @@ def load(
         into: an estimator to fill and return. Needed only for code that a file cannot hold:
             a subclass, or a kernel given as a function.
     """
-    text, tensors = _read(Path(path))
+    text, tensors = _read(path)
     try:
-        model = _construct(jsonable.loads(text)) if into is None else into
-        tensors["description"] = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+        description = jsonable.loads(text)
+        model = _construct(description) if into is None else into
+        if not model._is_described_by(description):
+            raise ValueError(f"it holds a {description['estimator']}, not a {type(model).__name__}")
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise _unusable(path, error) from None
     if device is not None:
         model.to(device)
     try:
-        model.load_state_dict(tensors)
+        model._load(description, tensors, own=True)
     except torch.OutOfMemoryError:
         raise
     except (

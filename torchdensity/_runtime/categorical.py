@@ -182,7 +182,10 @@ def find_categories(
     for axis in range(cells.count):
         column, label = cells.column(axis), cells.column_name(axis)
         if _looks_categorical(cells, axis, column, numbers_stay) if axes is None else axis in axes:
-            column, found = _stand_ins(column, [], label)
+            declared = column[:0] if cells.table is None else cells.table.declared_categories(axis)
+            _, known = _stand_ins(declared, [], label)
+            column, found = _stand_ins(column, known, label)
+            found = known + found
         else:
             column, found = as_numbers(column, label), []
         columns.append(column)

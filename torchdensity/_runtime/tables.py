@@ -46,6 +46,20 @@ class Table:
             nw.Boolean,
         )
 
+    def declared_categories(self, axis: int) -> np.ndarray:
+        """Those that the column's type lists, whether or not they occur."""
+        import narwhals as nw
+
+        column, library = self.frame.get_column(self.labels[axis]), self.frame.implementation
+        # A polars Categorical lists whatever text the process has seen; its Enum is a declaration.
+        if column.dtype not in ((nw.Enum,) if library.is_polars() else (nw.Categorical, nw.Enum)):
+            return np.empty(0, object)
+        # narwhals would turn them all into text.
+        native = column.to_native()
+        if library.is_pyarrow():
+            return np.asarray(native.combine_chunks().dictionary)
+        return np.asarray(getattr(native.dtype, "categories", ()))
+
     def is_numeric(self) -> bool:
         return all(kind.is_float() or kind.is_integer() for kind in self.frame.schema.values())
 

@@ -1,7 +1,9 @@
 """The bins along one axis: where their edges are, how they grow, and how two sets line up."""
 
+import functools
 import math
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchdensity._runtime.tensors import widest_float
+from torchdensity._runtime.tensors import moved, widest_float
 
 MAX_LISTED_BINS = 2**24
 _ALIGNMENT = 1e-6  # of a bin's width
@@ -98,10 +100,34 @@ class ListedAxis:
         return torch.where(bins == self.count, just_above, self.edges_at(bins))
 
     def edges_at(self, bins: Tensor) -> Tensor:
-        return torch.from_numpy(self.edges).to(bins.device, widest_float(bins.device))[bins]
+        return moved(torch.from_numpy(self.edges), bins.device, widest_float(bins.device))[bins]
 
 
 Axis = EvenAxis | ListedAxis
+
+
+def as_table(axes: Sequence[Axis]) -> tuple[np.ndarray, np.ndarray]:
+    """For compiled loops: a row of numbers for each axis, and all the listed edges."""
+    rows, listed, used = [], [np.empty(0)], 0
+    for axis in axes:
+        if isinstance(axis, EvenAxis):
+            above = math.nextafter(axis.closed_edge, math.inf)
+            rows.append((axis.count, axis.origin, axis.width, axis.first, axis.closed_at, above))
+        else:
+            rows.append((axis.count, used, 0, 0, 0, 0))
+            listed.append(axis.edges)
+            used += len(axis.edges)
+    return np.array(rows, np.float64), np.concatenate(listed)
+
+
+class Axes(tuple[Axis, ...]):
+    """Axes whose cells are numbered by one integer."""
+
+    @functools.cached_property
+    def size(self) -> int:
+        return math.prod(axis.count for axis in self)
+
+    table = functools.cached_property(as_table)
 
 
 def all_edges(axis: Axis, device: torch.device | str = "cpu") -> Tensor:

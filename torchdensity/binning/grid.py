@@ -1,5 +1,6 @@
 """Numbering the cells of a grid, and finding the cell of each point."""
 
+import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from types import ModuleType
@@ -8,10 +9,10 @@ import torch
 from torch import Tensor
 
 from torchdensity._engine.dispatch import choose_backend, report
-from torchdensity._runtime.tensors import all_finite, check_points
+from torchdensity._runtime.tensors import check_points
 from torchdensity._runtime.upstream import is_transformed
 from torchdensity.binning import torch_loops as torch_bins
-from torchdensity.binning.axes import Axis
+from torchdensity.binning.axes import Axes, Axis
 
 # The compiled loop numbers cells in float64.
 _WORD = 2**52
@@ -24,16 +25,16 @@ def _loops(points: Tensor, cells: int) -> ModuleType:
         return torch_bins
     work, variant = points.numel() * _WORK_PER_VALUE, (min(points.shape[1], 5),)
     backend = choose_backend("binning.{}_loops", points, work, variant)
-    report(backend.name, "bins", len(points), cells)
+    report(backend.name, "bins", points.shape[0], cells)
     return backend.loops
 
 
 def extent(points: Tensor) -> list[tuple[float, float]]:
     """Each column's least and greatest value; NaN and infinity are refused."""
-    extremes = _loops(points, 1).extent(points)
-    if not all_finite(extremes):
+    lows, highs = _loops(points, 1).extent(points)
+    if not all(map(math.isfinite, lows + highs)):
         check_points(points, "X")
-    return list(zip(*extremes.tolist(), strict=True))
+    return list(zip(lows, highs, strict=True))
 
 
 class Grid:
@@ -51,14 +52,21 @@ class Grid:
                 size = count
         self.words = [slice(*pair) for pair in zip(starts, [*starts[1:], len(axes)], strict=True)]
 
+    @functools.cached_property
+    def _parts(self) -> list[Axes]:
+        return [Axes(self.axes[word]) for word in self.words]
+
     def locate(self, points: Tensor) -> Tensor:
         """(N, D) points -> (N, W) cells. Outside the grid, or for NaN, some word is -1."""
         loops = _loops(points, self.size)
-        return torch.stack([loops.locate(points[:, w], self.axes[w]) for w in self.words], 1)
+        if len(self.words) == 1:
+            return loops.locate(points, self._parts[0]).unsqueeze(1)
+        parts = zip(self.words, self._parts, strict=True)
+        return torch.stack([loops.locate(points[:, word], axes) for word, axes in parts], 1)
 
-    def count(self, points: Tensor, weights: Tensor | None) -> Tensor:
-        """(1 + size,) totals: first of the points outside, then of each cell."""
-        return _loops(points, self.size).count(points, weights, self.axes)
+    def count(self, points: Tensor, weights: Tensor | None) -> tuple[Tensor, float]:
+        """(size,) totals in the cells, and the total of the points outside."""
+        return _loops(points, self.size).count(points, weights, self._parts[0])
 
     def bins(self, cells: Tensor) -> Iterator[Tensor]:
         """(K, W) cells -> their (K,) bins on each axis in turn."""

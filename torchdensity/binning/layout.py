@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchdensity._runtime.tensors import as_float_tensor
+from torchdensity._runtime.tensors import as_array, as_float_tensor
 from torchdensity.binning.axes import (
     MAX_LISTED_BINS,
     Axis,
@@ -17,12 +17,16 @@ from torchdensity.binning.axes import (
     ListedAxis,
     narrowest_width,
 )
-from torchdensity.binning.grid import extent
+from torchdensity.binning.grid import Grid, extent
+from torchdensity.binning.rounding import whole_bins
 from torchdensity.binning.rules import RULES, bin_count
 
 Bins = int | str | ListedAxis
 Limits = tuple[Any, Any] | None
 _MAX_BINS = 2**48
+_LONGEST_KEY = 256
+_GRIDS_KEPT = 64
+_fixed_grids: dict[Any, Grid] = {}
 
 
 def _is_single(value: Any) -> bool:
@@ -110,9 +114,34 @@ def fixed_axes(bins: Any, limits: Any, dim: int) -> list[Axis]:
     return axes
 
 
-def fitted_axes(
-    bins: Any, limits: Any, points: Tensor, integers: bool, streaming: bool
-) -> list[Axis]:
+def _key(value: Any) -> Any:
+    """Plain numbers in nested lists, made hashable. Anything else raises TypeError."""
+    kind = type(value)
+    if kind is int or value is None:
+        return value
+    if kind is float:
+        return value, kind  # 2.0 equals 2, but is not a number of bins.
+    if (kind is tuple or kind is list) and len(value) <= _LONGEST_KEY:
+        return tuple([_key(item) for item in value])
+    raise TypeError
+
+
+def fitted_grid(bins: Any, limits: Any, points: Tensor, streaming: bool) -> Grid:
+    """A grid that owes nothing to the data is kept: making it outlasts counting a small batch."""
+    try:
+        key = _key(bins), _key(limits), points.shape[1]
+    except TypeError:
+        return Grid(_fitted_axes(bins, limits, points, streaming))
+    if (grid := _fixed_grids.get(key)) is None:
+        grid = Grid(_fitted_axes(bins, limits, points, streaming))
+        if not any(axis.grows for axis in grid.axes):
+            if len(_fixed_grids) >= _GRIDS_KEPT:
+                _fixed_grids.clear()
+            _fixed_grids[key] = grid
+    return grid
+
+
+def _fitted_axes(bins: Any, limits: Any, points: Tensor, streaming: bool) -> list[Axis]:
     """Axes for (N, D) points. One with no range spans them; in a stream, its last bin is half-open."""
     axes: list[Axis] = []
     spans = None
@@ -128,7 +157,9 @@ def fitted_axes(
         if math.isinf(float(high) - float(low)):
             raise ValueError(f"X spans more than float64 holds on axis {index}; rescale it")
         if isinstance(axis_bins, str):
-            axis_bins = bin_count(axis_bins, points[:, index], float(low), float(high), integers)
+            spans, column = spans or extent(points), as_array(points[:, index])
+            axis_bins = bin_count(axis_bins, column, spans[index], float(low), float(high))
+            axis_bins, low, high = whole_bins(column, axis_bins, low, high, not grows)
         if grows and streaming:
             axis = EvenAxis(low, (high - low) / axis_bins, 0, axis_bins, grows)
             axes.append(axis.covering(*axis_limits))

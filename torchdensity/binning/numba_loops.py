@@ -1,8 +1,6 @@
 """Binning points with Numba: a block's cells are found in vector registers, then counted."""
 
 import functools
-import math
-from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -12,12 +10,19 @@ from torchdensity._engine.numba.lanes import choose, pointer, prefetch
 from torchdensity._runtime.compiling import Jit, entry, inner, specialise
 from torchdensity._runtime.tensors import as_array
 from torchdensity._runtime.threads import run_each, run_in_chunks
-from torchdensity.binning.axes import Axis, EvenAxis, ListedAxis
+from torchdensity.binning.axes import Axes, ListedAxis
 
 _BLOCK = 128
 _SECONDS_PER_VALUE = 1e-9
 # Up to here each dimension gets a loop of its own, since only a known stride loads as vectors.
 _UNROLLED_DIMENSIONS = 4
+_FEW_VALUES = 2**12
+_VALUES_WORTH_SHARING = 2**17
+_SHARED_SECONDS = 1e-3  # what a job must claim to be given threads
+# One call has fewer than 2^31 rows, and narrow counters stay in cache.
+# With no weights, one block of ones serves every block of rows.
+_ONES = np.ones(_BLOCK, np.int32)
+_NO_WEIGHTS = np.empty(0, np.int64)
 _DIM = 0
 _COUNTING = False
 
@@ -109,79 +114,80 @@ def _loop(dim: int, counting: bool) -> Jit:
     return entry(function, f"{dim}_{counting}")
 
 
-def _runner(points: Tensor, axes: Sequence[Axis], weights: Jit, counting: bool) -> Jit:
-    """A function of (out, first row, last row)."""
-    table, listed, used = np.zeros((len(axes), 6)), [np.empty(0)], 0
-    for row, axis in zip(table, axes, strict=True):
-        if isinstance(axis, EvenAxis):
-            above = math.nextafter(axis.closed_edge, math.inf)
-            row[:] = axis.count, axis.origin, axis.width, axis.first, axis.closed_at, above
-        else:
-            row[:2] = axis.count, used
-            listed.append(axis.edges)
-            used += len(axis.edges)
-    loop = _loop(len(axes) if len(axes) <= _UNROLLED_DIMENSIONS else 0, counting)
-    inputs = (as_array(points), table, np.concatenate(listed), weights)
-
-    def run(out: Jit, first: int, last: int) -> None:
-        loop(*inputs, np.empty(2 * _BLOCK), np.empty(_BLOCK, np.int64), out, first, last)
-
-    return run
+def _bin(points: Jit, axes: Axes, weights: Jit, out: Jit, first: int, last: int) -> None:
+    """With weights, add them to ``out``; with none, write each row's cell there."""
+    loop = _loop(len(axes) if len(axes) <= _UNROLLED_DIMENSIONS else 0, len(weights) > 0)
+    loop(
+        points,
+        *axes.table,
+        weights,
+        np.empty(2 * _BLOCK),
+        np.empty(_BLOCK, np.int64),
+        out,
+        first,
+        last,
+    )
 
 
-def extent(points: Tensor) -> Tensor:
-    """(2, D): each column's least and greatest value. The least is NaN if any is."""
+def extent(points: Tensor) -> list[list[float]]:
+    """Each column's least and greatest value. The least is NaN if any is."""
     rows, dim = as_array(points), points.shape[1]
+    # Many rows go side by side, to fill the vectors; joining them is not worth it for a few.
+    abreast = 1 if rows.size < _FEW_VALUES else -(-_BLOCK // dim)
     lows, highs = [], []
 
     def run(first: int, last: int) -> None:
-        low = np.full(-(-_BLOCK // dim) * dim, np.inf, rows.dtype)
+        low = np.full((abreast, dim), np.inf, rows.dtype)
         high = -low
-        _widen_extremes(rows[first:last].reshape(-1), low, high)
-        lows.append(low.reshape(-1, dim).min(0))
-        highs.append(high.reshape(-1, dim).max(0))
+        _widen_extremes(rows[first:last].ravel(), low.ravel(), high.ravel())
+        lows.append(low)
+        highs.append(high)
 
     run_in_chunks(run, len(rows), rows.size * _SECONDS_PER_VALUE / 2)
-    return torch.from_numpy(np.stack([np.min(lows, 0), np.max(highs, 0)]))
+    if len(lows) == abreast == 1:
+        return lows[0].tolist() + highs[0].tolist()
+    return [np.concatenate(lows).min(0).tolist(), np.concatenate(highs).max(0).tolist()]
 
 
-def locate(points: Tensor, axes: Sequence[Axis]) -> Tensor:
+def locate(points: Tensor, axes: Axes) -> Tensor:
     """Each point's row-major cell, or -1."""
-    run, cells = (
-        _runner(points, axes, np.empty(0, np.int64), False),
-        np.empty(len(points), np.int64),
-    )
-    run_in_chunks(functools.partial(run, cells), len(points), points.numel() * _SECONDS_PER_VALUE)
+    rows = as_array(points)
+    cells = np.empty(len(rows), np.int64)
+    run = functools.partial(_bin, rows, axes, _NO_WEIGHTS, cells)
+    run_in_chunks(run, len(rows), rows.size * _SECONDS_PER_VALUE)
     return torch.from_numpy(cells)
 
 
-def count(points: Tensor, weights: Tensor | None, axes: Sequence[Axis]) -> Tensor:
-    """The total outside the grid, then in each cell."""
-    # One call has fewer than 2^31 rows, and narrow counters stay in cache.
-    # With no weights, one block of ones serves every block of rows.
-    amounts = np.ones(_BLOCK, np.int32) if weights is None else as_array(weights)
-    run, rows = _runner(points, axes, amounts, True), len(points)
-    size = 1 + math.prod(axis.count for axis in axes)
+def count(points: Tensor, weights: Tensor | None, axes: Axes) -> tuple[Tensor, float]:
+    """The total in each cell, and outside the grid."""
+    rows, amounts = as_array(points), _ONES if weights is None else as_array(weights)
     # Fixed shares make weighted sums repeatable; together their totals never outgrow the data.
-    shares = max(1, min(torch.get_num_threads(), 2 * rows // size))
+    shares = 1
+    if rows.size > _VALUES_WORTH_SHARING:
+        shares = max(1, min(torch.get_num_threads(), 2 * len(rows) // axes.size))
 
     def count_share(share: int) -> Jit:
-        totals = np.zeros(size, amounts.dtype)
-        run(totals, rows * share // shares, rows * (share + 1) // shares)
+        totals = np.zeros(1 + axes.size, amounts.dtype)
+        first, last = len(rows) * share // shares, len(rows) * (share + 1) // shares
+        _bin(rows, axes, amounts, totals, first, last)
         return totals
 
-    jobs = [functools.partial(count_share, share) for share in range(shares)]
-    totals, *others = run_each(jobs, points.numel() * _SECONDS_PER_VALUE)
-    for other in others:
-        totals += other
-    return torch.from_numpy(totals.astype(np.int64) if weights is None else totals)
+    if shares == 1:
+        totals = count_share(0)
+    else:
+        jobs = [functools.partial(count_share, share) for share in range(shares)]
+        totals, *others = run_each(jobs, max(rows.size * _SECONDS_PER_VALUE, _SHARED_SECONDS))
+        for other in others:
+            totals += other
+    inside = totals[1:].astype(np.int64) if weights is None else totals[1:]
+    return torch.from_numpy(inside), totals.item(0)
 
 
 VARIANTS = [(dim,) for dim in range(1, _UNROLLED_DIMENSIONS + 2)]
 
 
 def rehearse(dtype: torch.dtype, dim: int) -> None:
-    points, axes = torch.zeros(1, dim, dtype=dtype), [ListedAxis(np.arange(2.0))] * dim
+    points, axes = torch.zeros(1, dim, dtype=dtype), Axes([ListedAxis(np.arange(2.0))] * dim)
     extent(points), locate(points, axes)
     for weights in (None, torch.ones(1, dtype=torch.float64)):
         count(points, weights, axes)

@@ -1,88 +1,86 @@
-"""NumPy's rules for the number of equal bins, on any device."""
+"""NumPy's rules for the number of equal bins. They read one column, on the host."""
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from torchdensity._runtime.tensors import widest_float
 from torchdensity.binning.axes import narrowest_width
 
 
-def _span(values: Tensor) -> float:
-    low, high = values.aminmax()
-    return float(high - low)
+class _Sample(NamedTuple):
+    values: np.ndarray
+    count: int
+    least: float
+    span: float
+
+    def unit(self) -> np.ndarray:
+        """Moved to [0, 1], where no power overflows."""
+        return (self.values.astype(np.float64, copy=False) - self.least) / self.span
 
 
-def _quartile_gap(values: Tensor) -> float:
-    # torch.quantile stops at 2^24 values, and kthvalue takes quadratic time on falling ones.
-    ordered = torch.from_numpy(np.sort(values.numpy())) if values.is_cpu else values.sort().values
+def _quartile_gap(sample: _Sample) -> float:
+    ordered = np.sort(sample.values)  # With vector instructions, quicker than selecting.
 
     def quantile(share: float) -> float:
-        rank, fraction = divmod(share * (len(values) - 1), 1)
-        return float(ordered[int(rank)].lerp(ordered[int(rank) + 1], fraction))
+        rank, fraction = divmod(share * (sample.count - 1), 1)
+        below, above = ordered[int(rank) : int(rank) + 2].tolist()
+        return below + fraction * (above - below)
 
     return quantile(0.75) - quantile(0.25)
 
 
-def _sqrt(values: Tensor) -> float:
-    return _span(values) / math.sqrt(len(values))
+def _sqrt(sample: _Sample) -> float:
+    return sample.span / math.sqrt(sample.count)
 
 
-def _sturges(values: Tensor) -> float:
-    return _span(values) / (math.log2(len(values)) + 1)
+def _sturges(sample: _Sample) -> float:
+    return sample.span / (math.log2(sample.count) + 1)
 
 
-def _rice(values: Tensor) -> float:
-    return _span(values) / (2 * len(values) ** (1 / 3))
+def _rice(sample: _Sample) -> float:
+    return sample.span / (2 * sample.count ** (1 / 3))
 
 
-def _unit(values: Tensor) -> Tensor:
-    """Moved to [0, 1], where no power overflows."""
-    return (values - values.min()) / _span(values)
+def _scott(sample: _Sample) -> float:
+    spread = sample.span * float(sample.unit().std())
+    return (24 * math.sqrt(math.pi) / sample.count) ** (1 / 3) * spread
 
 
-def _scott(values: Tensor) -> float:
-    spread = _span(values) * float(_unit(values).std(correction=0))
-    return (24 * math.sqrt(math.pi) / len(values)) ** (1 / 3) * spread
+def _freedman_diaconis(sample: _Sample) -> float:
+    return 2 * _quartile_gap(sample) * sample.count ** (-1 / 3)
 
 
-def _freedman_diaconis(values: Tensor) -> float:
-    return 2 * _quartile_gap(values) * len(values) ** (-1 / 3)
-
-
-def _doane(values: Tensor) -> float:
-    count, unit = len(values), _unit(values)
+def _doane(sample: _Sample) -> float:
+    count, unit = sample.count, sample.unit()
     if count < 3:
         return 0.0
-    skew = float(((unit - unit.mean()) / unit.std(correction=0)).pow(3).mean())
+    standard = (unit - unit.mean()) / unit.std()
+    skew = float((standard * standard) @ standard) / count
     skew_error = math.sqrt(6 * (count - 2) / ((count + 1) * (count + 3)))
-    return _span(values) / (1 + math.log2(count) + math.log2(1 + abs(skew) / skew_error))
+    return sample.span / (1 + math.log2(count) + math.log2(1 + abs(skew) / skew_error))
 
 
-def _auto(values: Tensor) -> float:
+def _auto(sample: _Sample) -> float:
     # The floor keeps one stray value from making millions of bins.
-    return min(max(_freedman_diaconis(values), _sqrt(values) / 2), _sturges(values))
+    return min(max(_freedman_diaconis(sample), _sqrt(sample) / 2), _sturges(sample))
 
 
-def _stone(values: Tensor, low: float, high: float) -> float:
+def _stone(sample: _Sample, low: float, high: float) -> float:
     """The width with the least cross-validated squared error."""
-    count, ordered = len(values), values.sort().values
+    count, ordered = sample.count, np.sort(sample.values).astype(np.float64, copy=False)
 
-    def risk(bins: int) -> Tensor:
-        edges = torch.arange(bins + 1, dtype=values.dtype, device=values.device)
-        below = torch.searchsorted(ordered, edges * ((high - low) / bins) + low)
+    def risk(bins: int) -> float:
+        below = ordered.searchsorted(np.arange(bins + 1) * ((high - low) / bins) + low)
         below[-1] = count
-        shares = below.diff().to(values.dtype) / count
-        return (2 - (count + 1) * shares.square().sum()) * bins
+        shares = np.diff(below) / count
+        return (2 - (count + 1) * float(shares @ shares)) * bins
 
-    risks = torch.stack([risk(bins) for bins in range(1, max(100, math.isqrt(count)) + 1)])
-    return _span(values) / (int(risks.argmin()) + 1)
+    return sample.span / min(range(1, max(100, math.isqrt(count)) + 1), key=risk)
 
 
-_WIDTHS: dict[str, Callable[[Tensor], float]] = {
+_WIDTHS: dict[str, Callable[[_Sample], float]] = {
     "auto": _auto,
     "fd": _freedman_diaconis,
     "doane": _doane,
@@ -94,15 +92,25 @@ _WIDTHS: dict[str, Callable[[Tensor], float]] = {
 RULES = (*_WIDTHS, "stone")
 
 
-def bin_count(rule: str, values: Tensor, low: float, high: float, integers: bool) -> int:
+def bin_count(
+    rule: str, values: np.ndarray, extremes: tuple[float, float], low: float, high: float
+) -> int:
     """How many bins ``rule`` puts from ``low`` to ``high``, judging by the values between them."""
-    values = values.to(widest_float(values.device)).contiguous()
-    inside = (values >= low) & (values <= high)
-    values = values if inside.all() else values[inside]
-    if len(values) == 0 or _span(values) < narrowest_width(low, high):
+    least, greatest = extremes
+    if least < low or greatest > high:
+        values = values.astype(np.float64, copy=False)
+        if len(values := values[(values >= low) & (values <= high)]) == 0:
+            return 1
+        least, greatest = float(values.min()), float(values.max())
+    sample, narrowest = (
+        _Sample(values, len(values), least, greatest - least),
+        narrowest_width(low, high),
+    )
+    if sample.span < narrowest:
         return 1
-    width = _stone(values, low, high) if rule == "stone" else _WIDTHS[rule](values)
+    width = _stone(sample, low, high) if rule == "stone" else _WIDTHS[rule](sample)
     if width == 0:
         return 1
-    width = max(width, 2 * narrowest_width(low, high), 1.0 if integers else 0.0)
-    return math.ceil((high - low) / width)
+    if width < 1 and least.is_integer() and (values == np.rint(values)).all():
+        width = 1.0
+    return math.ceil((high - low) / max(width, 2 * narrowest))

@@ -7,11 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchdensity._runtime.tensors import widest_float
+from torchdensity._runtime.tensors import all_finite, moved, widest_float
+from torchdensity._runtime.upstream import is_transformed
 from torchdensity.binning.grid import CellIndex, Grid
 
 _ALWAYS_DENSE = 2**20
 _DENSE_CELLS_PER_POINT = 4
+_FEW_CELLS = 2**14
 
 
 class Tally(NamedTuple):
@@ -43,7 +45,15 @@ class Tally(NamedTuple):
 
     def to(self, device: torch.device) -> "Tally":
         cells = None if self.cells is None else self.cells.to(device)
-        return Tally(self.grid, self.totals.to(device), cells)
+        return Tally(
+            self.grid,
+            moved(
+                self.totals,
+                device,
+                widest_float(device) if self.totals.is_floating_point() else self.totals.dtype,
+            ),
+            cells,
+        )
 
     def sparse(self) -> "Tally":
         cells, totals = self.occupied()
@@ -57,7 +67,9 @@ class Tally(NamedTuple):
 
     def stored(self) -> "Tally":
         """In the form worth keeping."""
-        if self.cells is None or self.grid.size <= max(_ALWAYS_DENSE, 2 * len(self.cells)):
+        if self.cells is None:
+            return self
+        if self.grid.size <= max(_ALWAYS_DENSE, 2 * len(self.cells)):
             return self.dense()
         return self.sparse()
 
@@ -66,8 +78,8 @@ class Tally(NamedTuple):
         if grid.shape == self.grid.shape:
             return self._replace(grid=grid)
         cells, totals = self.occupied()
-        moved = (bins + by for bins, by in zip(self.grid.bins(cells), offsets, strict=True))
-        return Tally(grid, totals, grid.cells(moved))
+        shifted = (bins + by for bins, by in zip(self.grid.bins(cells), offsets, strict=True))
+        return Tally(grid, totals, grid.cells(shifted))
 
     def add_to(self, totals: Tensor) -> Tensor:
         """Add to a dense tally's totals, in place if their type allows."""
@@ -80,9 +92,9 @@ class Tally(NamedTuple):
 
 def tally_points(grid: Grid, points: Tensor, weights: Tensor | None) -> tuple[Tally, float]:
     """The tally of (N, D) points, and the total of those outside the grid."""
-    if grid.size <= _DENSE_CELLS_PER_POINT * len(points):
-        totals = grid.count(points, weights)
-        return Tally(grid, totals[1:]), totals[0].item()
+    if grid.size <= _DENSE_CELLS_PER_POINT * points.shape[0] + _FEW_CELLS:
+        totals, outside = grid.count(points, weights)
+        return Tally(grid, totals), outside
     cells = grid.locate(points)
     inside = (cells >= 0).all(1)
     each = cells.new_ones(len(cells)) if weights is None else weights
@@ -108,7 +120,11 @@ class Heights:
 
     def at(self, points: Tensor) -> Tensor:
         cells = self.grid.locate(points)
-        heights = self._heights[cells[:, 0] if self._index is None else self._index.find(cells)]
+        heights = self._heights.take(
+            cells.squeeze(1) if self._index is None else self._index.find(cells)
+        )
+        if points.is_cpu and not is_transformed() and all_finite(points):
+            return heights
         return torch.where(points.isnan().any(1), math.nan, heights)
 
     def draw(self, count: int, dtype: torch.dtype, generator: torch.Generator | None) -> Tensor:

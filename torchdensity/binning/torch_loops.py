@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchdensity._runtime.tensors import widest_float
-from torchdensity.binning.axes import Axis, EvenAxis
+from torchdensity.binning.axes import Axes, Axis, EvenAxis
 
 _CPU_ROWS = 2**17
 _DEVICE_ROWS = 2**24
@@ -38,9 +38,9 @@ def _rows_at_once(points: Tensor) -> int:
     return _CPU_ROWS if points.is_cpu else _DEVICE_ROWS
 
 
-def extent(points: Tensor) -> Tensor:
-    """(2, D): each column's least and greatest value. The least is NaN if any is."""
-    return torch.stack([points.amin(0), points.amax(0)])
+def extent(points: Tensor) -> list[list[float]]:
+    """Each column's least and greatest value. The least is NaN if any is."""
+    return torch.stack([points.amin(0), points.amax(0)]).tolist()
 
 
 def locate(points: Tensor, axes: Sequence[Axis]) -> Tensor:
@@ -48,11 +48,11 @@ def locate(points: Tensor, axes: Sequence[Axis]) -> Tensor:
     return torch.cat([_cells(chunk, axes) for chunk in points.split(_rows_at_once(points))])
 
 
-def count(points: Tensor, weights: Tensor | None, axes: Sequence[Axis]) -> Tensor:
-    """The total outside the grid, then in each cell."""
+def count(points: Tensor, weights: Tensor | None, axes: Axes) -> tuple[Tensor, float]:
+    """The total in each cell, and outside the grid."""
     each = points.new_ones(1, dtype=torch.int64).expand(len(points)) if weights is None else weights
-    totals = each.new_zeros(1 + math.prod(axis.count for axis in axes))
+    totals = each.new_zeros(1 + axes.size)
     rows = _rows_at_once(points)
     for chunk, amounts in zip(points.split(rows), each.split(rows), strict=True):
         totals.index_add_(0, _cells(chunk, axes) + 1, amounts)
-    return totals
+    return totals[1:].clone(), totals[0].item()

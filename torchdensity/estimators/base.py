@@ -63,6 +63,15 @@ class Estimator(Saved):
             raise AttributeError("feature_names_in_")
         return np.array(self._feature_names, dtype=object)
 
+    @property
+    def categories_(self) -> dict[int, list[Any]]:
+        """The categories of each categorical column, by the column's position.
+
+        In ``data_``, samples and tensors, text is its position in that list; numbers are themselves.
+        """
+        self._require_fitted()
+        return {axis: list(known) for axis, known in enumerate(self._categories or ()) if known}
+
     def _training_points(
         self, X: Any, appending: bool = False, *, categorical: Any = (), numbers_stay: bool = False
     ) -> tuple[Tensor, dict[str, Any]]:

@@ -25,6 +25,8 @@ def fitting(method: _Method) -> _Method:
         if torch.is_inference_mode_enabled():
             with torch.inference_mode(False), torch.no_grad():
                 return method(*args, **kwargs)
+        if not torch.is_grad_enabled():
+            return method(*args, **kwargs)
         with torch.set_grad_enabled(False):
             return method(*args, **kwargs)
 

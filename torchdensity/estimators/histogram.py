@@ -1,20 +1,22 @@
 """Histogram density estimation."""
 
+import copy
 import math
 import warnings
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from torchdensity._runtime.tensors import check_points, check_weights, widest_float
+from torchdensity._runtime.arguments import as_generator
+from torchdensity._runtime.tensors import cast, check_points, check_weights, widest_float
 from torchdensity.binning.axes import Axis, all_edges, describe, from_description, union
 from torchdensity.binning.grid import Grid
-from torchdensity.binning.layout import fitted_axes, grown_axes
+from torchdensity.binning.layout import fitted_grid, grown_axes
 from torchdensity.binning.tally import Heights, Tally, tally_points
 from torchdensity.estimators.base import column_labels, fitting
 from torchdensity.estimators.density import DensityEstimator, one_per_row, sample_shape
+from torchdensity.estimators.fitted import on_device
 from torchdensity.estimators.growth import Appender
 
 _MAX_CELLS_SHOWN_DENSE = 2**24
@@ -32,14 +34,15 @@ class HistogramDensity(DensityEstimator):
     Args:
         bins: a number of equal bins, increasing edges, or one of NumPy's rules: "auto", "fd",
             "doane", "scott", "stone", "rice", "sturges" or "sqrt". Or one of these for each axis.
+            On integers or rounded values a rule's bins each take equally many possible values.
         range: (low, high), or that or None for each axis. An axis with neither range nor edges
             spans the data, and gains bins when ``partial_fit`` needs them.
 
     >>> histogram = HistogramDensity(bins=2, range=(0, 4)).fit([0.0, 1.0, 1.5, 4.0])
     >>> histogram.counts_
     tensor([3, 1])
-    >>> np.exp(histogram.score_samples([1.0, 3.0, 5.0]))
-    array([0.375, 0.125, 0.   ])
+    >>> histogram.log_prob([1.0, 3.0, 5.0]).exp()
+    tensor([0.3750, 0.1250, 0.0000], dtype=torch.float64)
     """
 
     # NaN or infinity cannot hide from the counting: it spoils the extent, or falls outside.
@@ -89,7 +92,9 @@ class HistogramDensity(DensityEstimator):
             device = (self if self._moved else other)._placement.device
             state = {name: getattr(other, name) for name in (*self._facts, *self._COMMON_FACTS)}
             tensors = {name: getattr(other, name) for name in self._tensors}
-            copies = {k: t if t is None else t.to(device, copy=True) for k, t in tensors.items()}
+            copies = {
+                k: t if t is None else on_device(t, device, k).clone() for k, t in tensors.items()
+            }
             self._commit(device, **state, **copies)
             return self
         self._check_features(other.n_features_in_, "other")
@@ -111,7 +116,7 @@ class HistogramDensity(DensityEstimator):
     def _start(self, X: Any, sample_weight: Any, streaming: bool) -> Self:
         points, facts = self._training_points(X, appending=False)
         weights, counted = _weigh(points, sample_weight, allow_all_zero=False)
-        grid = Grid(fitted_axes(self.bins, self.range, counted, _holds_integers(X), streaming))
+        grid = fitted_grid(self.bins, self.range, counted, streaming)
         tally, outside = tally_points(grid, points, weights)
         _report_outside(outside, points, weights, stacklevel=5)
         self._keep(tally.stored(), outside, points.dtype, **facts)
@@ -142,13 +147,16 @@ class HistogramDensity(DensityEstimator):
             **facts,
         )
 
+    def __copy__(self) -> Self:
+        return copy.deepcopy(self)  # partial_fit adds in place.
+
     def _tally(self) -> Tally:
         self._require_fitted()
         return Tally(self._grid, self._totals, self._cells)
 
     def _heights(self) -> Heights:
-        tally = self._tally()
-        heights: Heights = self._cached("heights", lambda reused: Heights(tally))
+        self._require_fitted()
+        heights: Heights = self._cached("heights", lambda reused: Heights(self._tally()))
         return heights
 
     def _dtype(self) -> torch.dtype:
@@ -159,8 +167,9 @@ class HistogramDensity(DensityEstimator):
             saved["_grid"] = list(map(describe, grid.axes))
 
     def _saved_state(self) -> dict[str, Any]:
-        # A copy, because partial_fit adds in place.
-        own = {"_grid": list(map(describe, self._grid.axes)), "_totals": self._totals.clone()}
+        # A copy, because partial_fit adds in place; an exported program would copy at every call.
+        totals = self._totals if torch.compiler.is_exporting() else self._totals.clone()
+        own = {"_grid": list(map(describe, self._grid.axes)), "_totals": totals}
         return super()._saved_state() | own
 
     def _restore(
@@ -186,7 +195,7 @@ class HistogramDensity(DensityEstimator):
         tally = self._tally()
         grid = tally.grid
         if tally.cells is None or grid.size <= _MAX_CELLS_SHOWN_DENSE:
-            return tally.dense().totals.reshape(grid.shape).clone()
+            return tally.dense().totals.view(*grid.shape).clone()
         if grid.size >= 2**63:
             raise ValueError("the grid has more cells than a tensor can; use occupied_bins()")
         cells, totals = tally.occupied()
@@ -205,11 +214,13 @@ class HistogramDensity(DensityEstimator):
         """Log densities, (..., D) -> (...); -inf in empty bins and outside. They have no gradient."""
         query, shape = self._query_points(X)
         dtype = torch.promote_types(query.dtype, self._dtype())
-        return self._heights().at(query.detach()).to(dtype).reshape(shape)
+        heights = cast(self._heights().at(query.detach()), dtype)
+        return heights if len(shape) == 1 else heights.reshape(shape)
 
-    def sample(self, n: Any = 1, generator: torch.Generator | None = None) -> Tensor:
+    def sample(self, n: Any = 1, generator: Any = None, *, random_state: Any = None) -> Tensor:
         """Draw ``n`` points, or a shape of them; the generator defaults to torch's own."""
         shape, heights = sample_shape(n), self._heights()
+        generator = as_generator(generator, self._placement.device, random_state)
         return self._as_samples(heights.draw(shape.numel(), self._dtype(), generator), shape)
 
 
@@ -227,12 +238,6 @@ def _weigh(points: Tensor, values: Any, allow_all_zero: bool) -> tuple[Tensor | 
     if math.isinf(weights.sum()):
         raise ValueError("sample_weight adds up to infinity; scale the weights down")
     return weights, points[weights > 0]
-
-
-def _holds_integers(X: Any) -> bool:
-    if isinstance(X, Tensor):
-        return not X.is_floating_point()
-    return np.asarray(X).dtype.kind in "iub"
 
 
 def _report_outside(

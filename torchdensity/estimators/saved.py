@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Self
 
 import torch
@@ -89,14 +89,13 @@ class Saved(Fitted):
             self._upgrade(version, saved)
         absent = self._absent_values()
 
-        def take(name: str) -> Any:
-            return saved.pop(name) if name in saved else copy.deepcopy(absent[name])
+        def take(names: Iterable[str]) -> dict[str, Any]:
+            return {n: saved.pop(n) if n in saved else copy.deepcopy(absent[n]) for n in names}
 
-        parameters = {name: take(name) for name in self._parameter_defaults()}
+        parameters = take(self._parameter_defaults())
         if "n_features_in_" not in saved:
             return parameters, {}
-        state = {name: take(name) for name in dict.fromkeys(self._state_names())}
-        return parameters, state | {key: saved.pop(key) for key in self._extra_keys & saved.keys()}
+        return parameters, take({*self._state_names(), *self._extra_keys & saved.keys()})
 
     # Checkpoints and model files
 
@@ -104,8 +103,9 @@ class Saved(Fitted):
         """JSON, and the fitted tensors that it names."""
         state, tensors = self._saved_state(), dict[str, Tensor]()
         for name in self._tensors:
-            if (outline := map_tensors(tensors.__setitem__, state.pop(name), name)) is not None:
-                state[name] = outline
+            state[name] = map_tensors(
+                tensors.__setitem__, state[name], name
+            )  # None in each one's place
         description = {
             "estimator": type(self).__name__,
             "version": FORMAT_VERSION,

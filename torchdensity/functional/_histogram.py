@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from torchdensity._runtime.arguments import Batch, per_point, point_sets
+from torchdensity._runtime.arguments import Batch, per_point, point_set
+from torchdensity._runtime.masks import masked_weights, read_mask, without_padding
 from torchdensity._runtime.tensors import as_float_tensor, check_weights, widest_float
 from torchdensity._runtime.upstream import is_transformed
 from torchdensity.binning.axes import all_edges
@@ -58,18 +59,26 @@ def _read_bandwidth(bandwidth: Any, points: Tensor, checking: bool) -> Tensor:
     dim = points.shape[-1]
     wide = widest_float(points.device)
     if isinstance(bandwidth, float | int):
+        if not 0 < bandwidth < math.inf:
+            raise ValueError(f"bandwidth must be positive and finite, got {bandwidth}")
         value = points.new_full((), bandwidth, dtype=wide)
     else:
         value = as_float_tensor(bandwidth, "bandwidth", points.device).to(wide)
     if value.shape not in ((), (dim,)):
         raise ValueError(f"bandwidth must be a number or ({dim},), got shape {tuple(value.shape)}")
-    if checking and not ((value > 0) & (value < math.inf)).all():
+    if checking and value.is_cpu and not ((value > 0) & (value < math.inf)).all():
         raise ValueError(f"bandwidth must be positive and finite, got {value.tolist()}")
     return value.expand(dim)
 
 
 def soft_histogram(
-    data: Any, bins: Any, range: Any = None, weights: Any = None, *, bandwidth: Any = None
+    data: Any,
+    bins: Any,
+    range: Any = None,
+    weights: Any = None,
+    *,
+    bandwidth: Any = None,
+    mask: Any = None,
 ) -> Tensor:
     """Counts that are differentiable in the data, the weights and the bandwidth.
 
@@ -80,9 +89,10 @@ def soft_histogram(
         data: (..., N, D). NaN makes NaN counts in its batch element.
         bins: a number of equal bins or increasing edges, or one of these for each axis.
         range: (low, high), or that for each axis; None for an axis with edges.
-        weights: (..., N), non-negative.
+        weights: (..., N), non-negative. One that is not finite makes counts that are not.
         bandwidth: None shares a point linearly between the nearest bin centres. A number or (D,),
             in data units, spreads it as a Gaussian, which is smooth everywhere.
+        mask: (..., N), True for the real rows of a padded batch. The others may hold anything.
 
     Returns:
         (..., B_1, ..., B_D) counts.
@@ -90,12 +100,13 @@ def soft_histogram(
     >>> soft_histogram(torch.tensor([[0.0], [1.25], [3.0]]), 3, (0, 3))
     tensor([1.2500, 0.7500, 1.0000])
     """
-    data, _ = point_sets(data, data, ("data", "data"))
-    weights, (count, dim) = per_point(weights, "weights", data), data.shape[-2:]
-    eager = not is_transformed()
+    data = point_set(data, "data")
+    real, (count, dim) = read_mask(mask, data), data.shape[-2:]
+    weights = masked_weights(per_point(weights, "weights", data), real, data.dtype)
+    data, eager = without_padding(data, real), not is_transformed()
     if weights is None:
         weights = data.new_ones(count)
-    elif eager:
+    elif eager and weights.is_cpu and (weights < 0).any():
         check_weights(weights, "weights", allow_all_zero=True)
     axes, batch = fixed_axes(bins, range, dim), Batch(data, (weights, 1))
     shape, size = [axis.count for axis in axes], math.prod(batch.shape)
