@@ -8,33 +8,17 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from fixtures.estimators import ESTIMATORS, sample
 from sklearn.base import clone
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import torchdensity as td
 
-ESTIMATORS = {
-    "kde": td.KernelDensity(),
-    "kde-full": td.KernelDensity("silverman", "exponential", "full"),
-    "kde-trainable": td.KernelDensity(0.7, trainable=True),
-    "neighbors": td.KNeighborsDensity(4),
-    "neighbors-classifier": td.KNeighborsClassifier(7, "distance", priors={0: 1, 1: 3}),
-    "kde-periodic": td.KernelDensity("loo", period=7, adaptive=True),
-    "histogram": td.HistogramDensity(),
-    "mean-shift": td.MeanShift(1.5),
-    "kde-classifier": td.KernelDensityClassifier(),
-}
-
 
 @pytest.fixture(params=ESTIMATORS)
 def model(request):
     return clone(ESTIMATORS[request.param])
-
-
-def sample(count=120, dtype=torch.float64):
-    labels = torch.arange(count) % 2
-    return torch.randn(count, 2, dtype=dtype) + 5 * labels[:, None], labels
 
 
 def answers(model, X):

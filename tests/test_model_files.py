@@ -13,6 +13,7 @@ import safetensors.torch
 import torch
 from brute_force import assert_meets_contract, log_density
 from fixtures import saved_models
+from fixtures.make_models import DIRECTIONS, LABELS, MODELS, POINTS, WEIGHTS
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -20,27 +21,6 @@ import torchdensity as td
 from torchdensity import serialization
 from torchdensity.estimators.base import Estimator
 from torchdensity.serialization import ModelFileError, load, save
-
-POINTS = np.array([[0, 0], [0.5, 0.25], [0.25, 0.75], [6, 5.5], [6.5, 6], [5.75, 6.25], [7, 7]])
-LABELS = np.array(["low"] * 3 + ["high"] * 4)
-WEIGHTS = np.arange(1.0, 8.0)
-DIRECTIONS = np.array([[1, 0, 0], [0.6, 0.8, 0], [0, -0.6, 0.8]])
-EDGES = [[0, 4, 8], [0, 2, 8]]
-
-
-def _table():
-    return pd.DataFrame(POINTS, columns=["x", "y"])
-
-
-MODELS = {
-    "KernelDensity": lambda: td.KernelDensity([0.5, 2.0]).fit(_table(), sample_weight=WEIGHTS),
-    "SphericalKernelDensity": lambda: td.SphericalKernelDensity(0.5).fit(DIRECTIONS),
-    "HistogramDensity": lambda: td.HistogramDensity(EDGES).fit(_table()),
-    "KNeighborsDensity": lambda: td.KNeighborsDensity(2).fit(_table()),
-    "KNeighborsClassifier": lambda: td.KNeighborsClassifier(5).fit(_table(), LABELS),
-    "KernelDensityClassifier": lambda: td.KernelDensityClassifier(3.0).fit(_table(), LABELS),
-    "MeanShift": lambda: td.MeanShift(3.0, kernel="flat").fit(_table()),
-}
 
 QUERIES = np.array([[0.25, 0.5], [6.0, 6.5], [1.0, 3.0]])
 DISTANCES = np.linalg.norm(QUERIES[:, None] - POINTS, axis=2)
