@@ -77,7 +77,7 @@ def test_a_float32_range_spaces_edges_as_numpy_does():
 @pytest.mark.filterwarnings("ignore:The number of bins estimated")
 def test_rules_equal_numpy(rule):
     rng = np.random.default_rng(1)
-    for X in [rng.normal(size=500), rng.lognormal(size=77), np.full(5, 3.0), np.array([1.0, 2.0])]:
+    for X in [rng.normal(size=500), rng.lognormal(size=77), np.full(5, 3.0), np.array([1.0, 2.5])]:
         for limits in (None, (0.5, 4)):
             if rule == "auto" and np.lib.NumpyVersion(np.__version__) < "2.3.0":
                 pytest.skip("NumPy changed this rule in 2.3")

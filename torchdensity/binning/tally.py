@@ -120,9 +120,9 @@ class Heights:
 
     def at(self, points: Tensor) -> Tensor:
         cells = self.grid.locate(points)
-        heights = self._heights.index_select(
-            0, cells.squeeze(1) if self._index is None else self._index.find(cells)
-        )
+        heights = self._heights[
+            cells.squeeze(1) if self._index is None else self._index.find(cells)
+        ]
         if points.is_cpu and not is_transformed() and all_finite(points):
             return heights
         return torch.where(points.isnan().any(1), math.nan, heights)

@@ -83,6 +83,14 @@ class Settings(nn.Module):
     _requests: dict[tuple[str, str], Any] = {}  # noqa: RUF012 (replaced, never changed)
     training = True
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        # scikit-learn would take ``**ignored`` for an argument of that name.
+        signature = inspect.signature(constructor := cls.__init__)
+        if (rest := signature.parameters.get("ignored")) and rest.kind == rest.VAR_KEYWORD:
+            named = list(signature.parameters.values())[:-1]
+            constructor.__signature__ = signature.replace(parameters=named)  # type: ignore[attr-defined]
+
     def __init__(self, ignored: dict[str, Any] | None = None, /, **parameters: Any) -> None:
         """``ignored`` holds any further keywords, of which scikit-learn's tuning ones are allowed."""
         super().__init__()
@@ -179,6 +187,9 @@ class Settings(nn.Module):
         for method in _ROUTED:
             for name in self._metadata(method):
                 getattr(routing, method).add_request(param=name, alias=requests.get((method, name)))
+        if "sample_weight" not in self._metadata("score"):
+            # A pipeline offers it even when there is none, and fails unless it is answered.
+            routing.score.add_request(param="sample_weight", alias=False)
         return routing
 
     def get_metadata_routing(self) -> Any:
