@@ -29,9 +29,14 @@ def _loops(points: Tensor, cells: int) -> ModuleType:
     return backend.loops
 
 
+def extremes(points: Tensor) -> list[list[float]]:
+    """The columns' least values, NaN where there is any, and their greatest."""
+    return _loops(points, 1).extent(points)
+
+
 def extent(points: Tensor) -> list[tuple[float, float]]:
     """Each column's least and greatest value; NaN and infinity are refused."""
-    lows, highs = _loops(points, 1).extent(points)
+    lows, highs = extremes(points)
     if not all(map(math.isfinite, lows + highs)):
         check_points(points, "X")
     return list(zip(lows, highs, strict=True))

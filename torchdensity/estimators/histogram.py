@@ -11,7 +11,7 @@ from torch import Tensor
 from torchdensity._runtime.arguments import as_generator
 from torchdensity._runtime.tensors import cast, check_points, check_weights, widest_float
 from torchdensity.binning.axes import Axis, all_edges, describe, from_description, union
-from torchdensity.binning.grid import Grid
+from torchdensity.binning.grid import Grid, extremes
 from torchdensity.binning.layout import fitted_grid, grown_axes
 from torchdensity.binning.tally import Heights, Tally, tally_points
 from torchdensity.estimators.base import column_labels, fitting
@@ -229,14 +229,12 @@ def _weigh(points: Tensor, values: Any, allow_all_zero: bool) -> tuple[Tensor | 
     weights = one_per_row(values, "sample_weight", points)
     if weights is None:
         return None, points
-    weights = weights.to(widest_float(points.device))
-    least, greatest = map(float, weights.aminmax())
+    weights = cast(weights, widest_float(points.device))
+    (least,), (greatest,) = extremes(weights.unsqueeze(1))
     if least > 0 and greatest * len(weights) < math.inf:
         return weights, points
     check_points(points, "X")
     check_weights(weights, "sample_weight", allow_all_zero)
-    if math.isinf(weights.sum()):
-        raise ValueError("sample_weight adds up to infinity; scale the weights down")
     return weights, points[weights > 0]
 
 

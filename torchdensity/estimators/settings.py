@@ -187,9 +187,6 @@ class Settings(nn.Module):
         for method in _ROUTED:
             for name in self._metadata(method):
                 getattr(routing, method).add_request(param=name, alias=requests.get((method, name)))
-        if "sample_weight" not in self._metadata("score"):
-            # A pipeline offers it even when there is none, and fails unless it is answered.
-            routing.score.add_request(param="sample_weight", alias=False)
         return routing
 
     def get_metadata_routing(self) -> Any:
