@@ -78,6 +78,10 @@ class Calibrated(Estimator):
         """(M, features) queries in the space of ``data_``."""
         return query
 
+    def _fresh_scores(self, query: Tensor) -> Tensor:
+        """(M,) for (M, features) queries that are not training rows."""
+        return self(self._as_query(query))
+
     def _is_directional(self) -> bool:
         """Whether a row means the same as its positive multiples."""
         return False
@@ -87,7 +91,7 @@ class Calibrated(Estimator):
         return few_copies(len(self.data_) if counts is None else float(counts.sum()))
 
     def _row_index(self, data: Tensor) -> RowIndex:
-        data = cast(data.detach(), torch.promote_types(data.dtype, torch.float32))
+        data = data.detach()
         if self._is_directional():
             return SameDirection(data)
         periods = getattr(self, "period_", None)
@@ -136,9 +140,9 @@ class Calibrated(Estimator):
         rows = calibration.rows.find(self._as_points(query))
         dtype, fresh = torch.promote_types(query.dtype, calibration.held_out.dtype), rows < 0
         if fresh.all():
-            return cast(self(self._as_query(query)), dtype), shape
+            return cast(self._fresh_scores(query), dtype), shape
         scores = calibration.held_out[rows].to(dtype)
-        scores[fresh] = self(self._as_query(query[fresh])).to(dtype)
+        scores[fresh] = self._fresh_scores(query[fresh]).to(dtype)
         return scores, shape
 
     def p_value(self, X: Any) -> Any:

@@ -55,10 +55,14 @@ class DensityEstimator(Estimator):
         with torch.no_grad():
             return like_input(self(X), X)
 
-    def score(self, X: Any, y: Any = None) -> float:
-        """The total log-likelihood of ``X``."""
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """The total log-likelihood of ``X``, each row's multiplied by its weight."""
         with torch.no_grad():
-            return float(self(X).cpu().sum(dtype=torch.float64))
+            scores = self(X).cpu().double().reshape(-1, 1)
+        weights = sample_weights(sample_weight, scores, allow_all_zero=True)
+        if weights is None:
+            return float(scores.sum())
+        return float(scores[weights > 0, 0] @ weights[weights > 0])
 
     def _as_samples(self, points: Tensor, shape: torch.Size) -> Tensor:
         return points.reshape(shape if self._flat else (*shape, self.n_features_in_))

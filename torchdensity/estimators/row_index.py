@@ -37,11 +37,15 @@ def _chunks(points: Tensor) -> tuple[Tensor, ...]:
 
 
 def _hash(points: Tensor) -> Tensor:
-    words = points.shape[1] * points.element_size() // 4
+    wide = torch.promote_types(points.dtype, torch.float32)
+    words = points.shape[1] * wide.itemsize // 4
     odd = np.random.default_rng(0).integers(2**63, size=words) | 1
     multipliers = torch.from_numpy(odd).to(points.device)
     # Adding zero turns -0.0 into 0.0.
-    parts = ((chunk + 0.0).contiguous().view(torch.int32).long() for chunk in _chunks(points))
+    parts = (
+        (chunk.to(wide) + 0.0).reshape(-1).view(torch.int32).view(-1, words).long()
+        for chunk in _chunks(points)
+    )
     return torch.cat([p @ multipliers if p.is_cpu else (p * multipliers).sum(1) for p in parts])
 
 
@@ -162,5 +166,5 @@ class SamePhase(_RoundedRows):
         if self._others:
             # The other columns must be equal, so their hash stands in for them.
             keys = _hash(points[:, self._others].to(self._data.dtype))
-            parts.append(keys[:, None].contiguous().view(torch.int16).to(wide.dtype) / 2**12)
+            parts.append(keys.view(torch.int16).view(-1, 4).to(wide.dtype) / 2**12)
         return torch.cat(parts, 1)
