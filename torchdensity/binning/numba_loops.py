@@ -90,6 +90,8 @@ def _bin_rows(
         if _COUNTING:
             amounts = pointer(weights, start if len(weights) == len(points) else 0)
             totals = pointer(out, 1)
+            for ahead in range(0, _BLOCK if len(weights) == len(points) else 0, 8):
+                prefetch(amounts, 4 * _BLOCK + ahead)
             for row in range(rows):
                 totals[numbers[row]] += amounts[row]
 
