@@ -81,7 +81,7 @@ def warp_for(rows: Rows, frame: Frame, request: Request) -> Warp | None:
     fitted = fit_warp(
         rows.values[:, frame.varying],
         rows.weights,
-        [axes[d].period is None for d in frame.varying.tolist()],
+        [axes[d] for d in frame.varying.tolist()],
     )
     if fitted is None:
         return None
@@ -132,7 +132,7 @@ def _best_trial(
         ):
             trials = [warped if gain > 0 else plain]
             climbs = {trial: climb for trial, climb in climbs.items() if trial in trials}
-    errors = T("WARPZ", 1) * (2 if request.space.bounded else 1)
+    errors = T("WARPZ", 0.7)
     return trials[-1] if gain > errors * error else trials[0]
 
 

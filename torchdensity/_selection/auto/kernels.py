@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torchdensity._engine.nearest import nearest
-from torchdensity._model.local import DenseCovariances, LocalCovariances
+from torchdensity._model.local import DENSE_DIMENSIONS, DenseCovariances, LocalCovariances
 from torchdensity._selection.auto.gaussians import Box, inverse_of, monomials, transform, truncate
 from torchdensity._selection.auto.pilot import Gaussians, T
 from torchdensity._selection.auto.rows import Rows
@@ -145,6 +145,10 @@ class Maker:
         self.rows, self.pilot, self.units, self.box = rows, pilot, units, box
         self.factors = torch.linalg.cholesky(pilot.covariances)
         self.inverses = inverse_of(self.factors)
+        self.reach = torch.full_like(pilot.weights, math.sqrt(len(units)) + _PULL_MARGIN)
+        if box is not None and len(units) <= DENSE_DIMENSIONS:
+            seen = truncate(pilot.means, pilot.covariances, box)[1] - pilot.means
+            self.reach += (self.inverses @ seen[..., None]).norm(dim=(1, 2))
         drawn = _assign(rows.values, pilot, sizes, box)
         self.middle = drawn[:, drawn.shape[1] // 2]
         if drawn.shape[1] == 1:
@@ -164,7 +168,7 @@ class Maker:
     def _offsets(self, points: Tensor, components: Tensor) -> Tensor:
         offsets = points - self.pilot.means[components]
         radii = transform(self.inverses, components, offsets).norm(dim=1, keepdim=True)
-        return offsets.mul_(((math.sqrt(points.shape[1]) + _PULL_MARGIN) / radii).clamp_max_(1))
+        return offsets.mul_((self.reach[components, None] / radii).clamp_max_(1))
 
     def _shape(self, smoothing: Smoothing) -> tuple[Tensor, Tensor]:
         """One shape for all, and each component's multiple of it; narrow directions set both."""
@@ -235,7 +239,7 @@ class Maker:
             ):
                 around = points[rows]
                 means.append(around.mean(1))
-                if len(self.units) <= 40:
+                if len(self.units) <= DENSE_DIMENSIONS:
                     around -= means[-1][:, None]
                     scatters.append(around.mT @ around / count)
             self._scatters = {count: (torch.cat(means), torch.cat(scatters) if scatters else None)}

@@ -27,7 +27,7 @@ _LEAST_VARIANCE = 1e-10
 # Imagined rows that hold a component's size, and for each axis its shape, to the pooled one.
 _SIZE_PRIOR, _SHAPE_PRIOR = T("SIZE", 0.05), T("SHAPE", 0.5)
 _STEPS, _SETTLED_NATS = int(T("STEPS", 30)), T("SETTLED", 0.03)
-_WIDEST_BEYOND_WALLS, _FARTHEST_BEYOND_WALLS = T("CAP", 3), T("FAR", 2)
+_WIDEST_BEYOND_WALLS, _FARTHEST_BEYOND_WALLS = T("CAP", 6), T("FAR", 6)
 
 
 class Gaussians(NamedTuple):
@@ -70,7 +70,12 @@ def _untruncated(fitted: Gaussians, last: Gaussians, box: Box) -> Gaussians:
         ((_WIDEST_BEYOND_WALLS**2 - 1) * seen / unseen.clamp_min(1e-300)).amin(-1).clamp_max(1)
     )
     covariances = fitted.covariances + allowed[..., None, None] * hidden
-    means = fitted.means + allowed[..., None] * move
+    means = fitted.means + allowed[..., None].sqrt() * move
+    # A mean far beyond a wall barely moves the mean inside, so it takes a Newton step as well.
+    _, inner_means, inner = truncate(means, covariances, box)
+    missing = torch.linalg.solve(inner, fitted.means - inner_means)
+    steps = (missing * (fitted.means - inner_means)).sum(-1, keepdim=True).clamp_min(0.25).sqrt()
+    means = means + (covariances * missing[..., None, :]).sum(-1) / (2 * steps)
     reach = _FARTHEST_BEYOND_WALLS * covariances.diagonal(dim1=-2, dim2=-1).sqrt()
     return Gaussians(fitted.weights, means.clamp(box.low - reach, box.high + reach), covariances)
 
@@ -144,6 +149,8 @@ class Ladder:
     def _split(self, mixtures: Gaussians, shares: Tensor, count: int) -> Gaussians:
         """Halve the ``count`` components that are least normal along one of their main axes."""
         weights, means, covariances = mixtures
+        if self.box is not None:
+            _, means, covariances = truncate(means, covariances, self.box)
         values, vectors = torch.linalg.eigh(covariances)
         axes = min(self.dim, int(T("AXES", 4)))
         values, vectors = values[..., -axes:], vectors[..., -axes:]
@@ -167,10 +174,11 @@ class Ladder:
         peaked = (excess > 1.5 * skew.square()).double()[..., None]
         move = step * (0.8 - 0.6 * peaked) * torch.where(skew < 0, -1, 1)[..., None]
         rest = covariances[at] - move[..., None] * move[..., None, :]
+        middle = means[at]
         weights, means, covariances = (values.clone() for values in mixtures)
         weights[at] /= 2
-        added = weights[at], means[at] + move, rest * (1 + 0.6 * peaked[..., None])
-        means[at] -= move
+        added = weights[at], middle + move, rest * (1 + 0.6 * peaked[..., None])
+        means[at] = middle - move
         covariances[at] = rest * (1 - 0.6 * peaked[..., None])
         kept = weights, means, covariances
         return Gaussians(*(torch.cat(both, 1) for both in zip(kept, added, strict=True)))

@@ -69,7 +69,7 @@ class Trial:
             self.member_scores.append(scores)
             shares, blended = judge.blend(torch.stack(self.member_scores), _LEAST_SHARE)
             helped = len(self.members) == 1 or judge.wins(
-                blended, self.scores, T("HELP", 0.5), T("HN", 0)
+                blended, self.scores, T("HELP", 0.5), T("HN", 2)
             )
             if helped or T("ALWAYS", 1):
                 self.shares, self.scores = shares, blended

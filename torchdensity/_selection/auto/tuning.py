@@ -43,7 +43,7 @@ def tune_width(score: Score, judge: Judge, start: Smoothing) -> Smoothing:
         if best:
             break
     while at(best - 1) != at(best) and not judge.wins(
-        score(at(best)), score(at(best - 1)), T("WIDE", 0.5)
+        score(at(best)), score(at(best - 1)), T("WIDE", 0.75)
     ):
         best -= 1
     return at(best)

@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from torchdensity._selection.auto.pilot import T
+from torchdensity._model.space import Axis
 from torchdensity._model.warp import LOGARITHM, Warp
 
 _ROWS = 1500
@@ -15,7 +17,16 @@ _SWEEPS = 3
 COST = 4.0
 
 
-def _candidates(column: Tensor) -> Warp:
+def _level_at(gaps: Tensor) -> bool:
+    """Whether rows at these ascending distances from a wall neither pile up nor thin out there."""
+    few = math.ceil(math.sqrt(len(gaps)) / 2)
+    if 6 * few > len(gaps) or not 0 < gaps[6 * few - 1] < math.inf:
+        return False
+    ratio = 6 * gaps[few - 1] / gaps[6 * few - 1]
+    return bool(ratio.log().abs() < T("LEVEL", 2.7) / math.sqrt(few))
+
+
+def _candidates(column: Tensor, axis: Axis) -> Warp:
     """Warps of one column, side by side; the first leaves it alone."""
     ordered, count = column.sort().values, len(column)
     low, lower, middle, upper, high = (
@@ -26,13 +37,15 @@ def _candidates(column: Tensor) -> Warp:
         (centre, spread * size) for centre in (lower, middle, upper) for size in (0.15, 0.5, 1.5)
     ]
     third = min(2, count - 1)
+    # A sharp bend would spoil a level density at a wall, on too few rows for the score to notice.
+    level = {-1: _level_at(ordered - axis.low), 1: _level_at(axis.high - ordered.flip(0))}
     for end, inner, side in ((low, ordered[third], -1), (high, ordered[-1 - third], 1)):
         # Fresh rows fall about this far past the last one, and must not meet the bend.
-        nearest = min(max(abs(float(inner) - end), 1e-9 * spread), spread)
+        nearest = spread if level[side] else min(max(abs(float(inner) - end), 1e-9 * spread), spread)
         for step in range(_DISTANCES):
             distance = nearest * (2 * spread / nearest) ** (step / (_DISTANCES - 1))
             bends.append((end + side * distance, distance / 2))
-    if low > 0 or high < 0:
+    if (low > 0 and not level[-1]) or (high < 0 and not level[1]):
         bends.append((0.0, min(abs(low), abs(high)) / 4))
     grid = [(0.0, 1.0, 1.0), *((*bend, power) for bend in bends for power in _POWERS)]
     shift, scale, power = column.new_tensor(grid).T
@@ -70,14 +83,14 @@ def _ascend(
     return total - float(correlation.slogdet()[1]) / 2, picks
 
 
-def fit_warp(values: Tensor, weights: Tensor, movable: list[bool]) -> Warp | None:
+def fit_warp(values: Tensor, weights: Tensor, axes: list[Axis]) -> Warp | None:
     """The warp of (N, D) varying columns that a Gaussian likes best; None if it is no warp at all."""
     rows = torch.linspace(0, len(values) - 1, min(len(values), _ROWS)).long()
     shares = weights[rows] / weights[rows].sum()
     grids, columns, gains = [], [], []
-    for column, free in zip(values.T, movable, strict=True):
-        grid = _candidates(column)
-        grid = grid if free else grid.select([0])
+    for column, axis in zip(values.T, axes, strict=True):
+        grid = _candidates(column, axis)
+        grid = grid if axis.period is None else grid.select([0])
         warped = grid.forward(column[rows, None])
         warped = (warped - shares @ warped) * shares.sqrt()[:, None]
         deviations = warped.square().sum(0).sqrt().clamp_min(1e-300)
