@@ -17,7 +17,7 @@ def megabytes(field):
     return int(open("/proc/self/status").read().split(field)[1].split()[0]) / 1024
 def score(count, dim, kernel="gaussian", dtype=torch.float32):
     x = torch.randn(count, dim, dtype=dtype)
-    td.KernelDensity(kernel=kernel).fit(x)(x + 0.1)
+    td.KernelDensity("scott", kernel=kernel).fit(x)(x + 0.1)
 """
 COLD = """
 score(1000, 3); lap("import, and score 1,000 x 1,000, with no compiled code on disk")
@@ -42,7 +42,7 @@ LATTICE_MEMORY = """
 score(50_000, 2)
 data, query = torch.randn(2, {0}, 2)
 before = megabytes("VmRSS:")
-td.KernelDensity().fit(data)(query)
+td.KernelDensity("scott").fit(data)(query)
 extra = megabytes("VmHWM:") - before
 print(f"| {0:,} x {0:,} at D = 2: peak beyond the inputs | {{extra:.0f}} MB |")
 """

@@ -74,7 +74,10 @@ class OnCuda(unittest.TestCase):
 
     def test_scoring_a_fitted_model_does_not_wait_for_the_device(self):
         data = torch.randn(5000, 8, device="cuda")
-        kde, rows = td.KernelDensity(trainable=True).fit(data), torch.arange(500, device="cuda")
+        kde, rows = (
+            td.KernelDensity("scott", trainable=True).fit(data),
+            torch.arange(500, device="cuda"),
+        )
         kde(data[rows], exclude=rows).mean().backward()
         self.addCleanup(torch.cuda.set_sync_debug_mode, 0)
         torch.cuda.set_sync_debug_mode("error")

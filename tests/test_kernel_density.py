@@ -15,18 +15,18 @@ import torchdensity as td
 def test_partial_fit_equals_one_fit(kind):
     data, weights = torch.randn(300, 3).double() + 1e5, torch.rand(300).double()
     weights[:50], weights[100:150] = 1, 0
-    streamed = td.KernelDensity(bandwidth_type=kind).partial_fit(data[:50])
+    streamed = td.KernelDensity("scott", bandwidth_type=kind).partial_fit(data[:50])
     for start in range(50, 300, 50):
         streamed(data[:3])
         streamed.partial_fit(data[start : start + 50], sample_weight=weights[start : start + 50])
-    whole = td.KernelDensity(bandwidth_type=kind).fit(data, sample_weight=weights)
+    whole = td.KernelDensity("scott", bandwidth_type=kind).fit(data, sample_weight=weights)
     torch.testing.assert_close(streamed.bandwidth_, whole.bandwidth_, atol=0, rtol=1e-12)
     torch.testing.assert_close(streamed(data), whole(data), atol=1e-9, rtol=0)
     assert len(pickle.dumps(streamed)) < 1.05 * len(pickle.dumps(whole))
 
 
 def test_a_failed_partial_fit_changes_nothing():
-    kde = td.KernelDensity().fit([0, 1]).partial_fit([2])
+    kde = td.KernelDensity("scott").fit([0, 1]).partial_fit([2])
     with pytest.raises(ValueError, match="bandwidth"):
         kde.set_params(bandwidth=-1).partial_fit([9])
     assert kde.set_params(bandwidth=1).partial_fit([3]).data_.flatten().tolist() == [0, 1, 2, 3]
@@ -66,19 +66,19 @@ def test_float64_queries_get_float64_accuracy_from_a_float32_model(backend):
 
 def test_grid_search_prefers_a_sensible_bandwidth():
     data = np.random.default_rng(0).normal(size=(200, 1))
-    search = GridSearchCV(td.KernelDensity(), {"bandwidth": [0.01, 0.4, 5.0]}).fit(data)
+    search = GridSearchCV(td.KernelDensity("scott"), {"bandwidth": [0.01, 0.4, 5.0]}).fit(data)
     assert search.best_params_ == {"bandwidth": 0.4}
     assert search.score(data) == pytest.approx(search.best_estimator_.score_samples(data).sum())
 
 
 def test_sample_shapes_and_generators():
-    kde = td.KernelDensity().fit(torch.randn(30, 2))
+    kde = td.KernelDensity("scott").fit(torch.randn(30, 2))
     assert (kde.sample(5).shape, kde.sample((2, 3)).shape, kde.sample(0).shape) == (
         (5, 2),
         (2, 3, 2),
         (0, 2),
     )
-    assert td.KernelDensity().fit([0, 1]).sample(4).shape == (4,)
+    assert td.KernelDensity("scott").fit([0, 1]).sample(4).shape == (4,)
     state = torch.get_rng_state()
     first, again = (kde.sample(9, torch.Generator().manual_seed(1)) for _ in range(2))
     assert torch.equal(first, again) and torch.equal(state, torch.get_rng_state())
@@ -91,14 +91,14 @@ def test_loading_a_users_profile_needs_the_profile():
 
     kde = td.KernelDensity(1, profile).fit([0, 1])
     with pytest.raises(ValueError, match="same function"):
-        td.KernelDensity().load_state_dict(kde.state_dict())
-    fresh = td.KernelDensity(kernel=profile)
+        td.KernelDensity("scott").load_state_dict(kde.state_dict())
+    fresh = td.KernelDensity("scott", kernel=profile)
     fresh.load_state_dict(kde.state_dict())
     assert fresh(0.3) == kde(0.3)
 
 
 def test_oversized_input_is_refused_before_it_is_read():
     with pytest.raises(ValueError, match="limit"):
-        td.KernelDensity().fit(torch.zeros(1, 1).expand(2**31, 1))
+        td.KernelDensity("scott").fit(torch.zeros(1, 1).expand(2**31, 1))
     with pytest.raises(ValueError, match="features"):
-        td.KernelDensity().fit(torch.zeros(2, 100_000))
+        td.KernelDensity("scott").fit(torch.zeros(2, 100_000))

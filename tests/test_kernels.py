@@ -67,7 +67,7 @@ def test_samples_have_the_mixtures_moments():
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_rules_smooth_equally_with_every_kernel(kernel):
     data = torch.randn(200, 2, dtype=torch.float64)
-    width = td.KernelDensity(kernel=kernel).fit(data).bandwidth_
+    width = td.KernelDensity("scott", kernel=kernel).fit(data).bandwidth_
     noise = td.KernelDensity(width, kernel).fit(torch.zeros(1, 2)).sample(100_000)
     np.testing.assert_allclose(noise.std(0), data.std(0) * 200 ** (-1 / 6), rtol=0.015)
 

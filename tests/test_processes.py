@@ -65,7 +65,7 @@ def test_everything_runs_without_numba():
         sys.modules["numba"] = None
         import torchdensity as td
         with td.record_passes() as passes:
-            td.KernelDensity().fit(torch.randn(5000, 5))(torch.randn(5000, 5))
+            td.KernelDensity("scott").fit(torch.randn(5000, 5))(torch.randn(5000, 5))
         print(passes[0].backend)
     """) == ["torch"]
 

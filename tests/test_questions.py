@@ -84,7 +84,7 @@ def test_quantile_ends_and_gradients():
 @pytest.mark.parametrize("dim", [1, 2, 3])
 def test_boxes_equal_scipy(dim):
     data, low, high = DATA[:, :dim], np.array([-1, -np.inf, 0.2])[:dim], np.array([0.5, 1, 2])[:dim]
-    kde = td.KernelDensity(bandwidth_type="full").fit(data, sample_weight=WEIGHTS)
+    kde = td.KernelDensity("scott", bandwidth_type="full").fit(data, sample_weight=WEIGHTS)
     expected = stats.gaussian_kde(data.T, weights=WEIGHTS).integrate_box(low, high)
     assert kde.box_probability(low, high).item() == pytest.approx(expected, abs=1e-4)
 
@@ -111,7 +111,7 @@ def test_a_box_can_cross_the_seam():
 
 
 def test_marginal_equals_scipy():
-    kde = td.KernelDensity(bandwidth_type="full").fit(DATA, sample_weight=WEIGHTS)
+    kde = td.KernelDensity("scott", bandwidth_type="full").fit(DATA, sample_weight=WEIGHTS)
     expected = stats.multivariate_normal(
         cov=stats.gaussian_kde(DATA.T, weights=WEIGHTS).covariance[::-2, ::-2]
     )
@@ -125,7 +125,9 @@ def test_marginal_equals_scipy():
     [{"bandwidth_type": "full"}, {"period": [None, 4, None], "bounds": [(-5, 5), None, None]}],
 )
 def test_joint_is_marginal_times_conditional(options):
-    kde = td.KernelDensity(**options).fit(DATA, sample_weight=WEIGHTS, sample_scale=WEIGHTS + 0.5)
+    kde = td.KernelDensity("scott", **options).fit(
+        DATA, sample_weight=WEIGHTS, sample_scale=WEIGHTS + 0.5
+    )
     expected = kde([4.5, 1.9, 0.3]) - kde.marginal(1)(1.9)
     assert kde.conditional([1], [1.9])([4.5, 0.3]).item() == pytest.approx(
         expected.item(), abs=1e-8
@@ -138,7 +140,7 @@ def test_level_of_a_standard_normal():
 
 
 @pytest.mark.parametrize(
-    "model", [td.KernelDensity(), td.KNeighborsDensity(), td.SphericalKernelDensity()]
+    "model", [td.KernelDensity("scott"), td.KNeighborsDensity(), td.SphericalKernelDensity()]
 )
 @pytest.mark.parametrize("dim", [2, 64])
 def test_p_values_flag_their_share_of_fresh_data(model, dim):
@@ -150,7 +152,7 @@ def test_p_values_flag_their_share_of_fresh_data(model, dim):
 
 def test_p_values_follow_the_weights():
     data = torch.randn(8000) * 2
-    kde = td.KernelDensity().fit(data, sample_weight=(-3 / 8 * data**2).exp())
+    kde = td.KernelDensity("scott").fit(data, sample_weight=(-3 / 8 * data**2).exp())
     assert 0.035 < (kde.p_value(torch.randn(10_000)) < 0.05).float().mean() < 0.065
 
 
@@ -162,7 +164,7 @@ def test_works_as_a_torch_distribution():
         (ours.log_prob(value), ours.cdf(value)), (expected.log_prob(value), expected.cdf(value))
     )
     assert ours.expand((3,)).rsample((4,)).shape == (4, 3) and ours.rsample().requires_grad
-    prior = td.KernelDensity(bounds=[(-9, 9)] * 3).fit(DATA).distribution()
+    prior = td.KernelDensity("scott", bounds=[(-9, 9)] * 3).fit(DATA).distribution()
     inside = distributions.transform_to(prior.support)(torch.randn(5, 3).double() * 9)
     assert prior.event_shape == (3,) and prior.log_prob(inside).isfinite().all()
 
@@ -183,7 +185,7 @@ def test_works_as_a_torch_distribution():
 )
 def test_unsupported_questions_say_so(options, ask, cause):
     with pytest.raises(ValueError, match=cause):
-        ask(td.KernelDensity(**options).fit(DATA))
+        ask(td.KernelDensity("scott", **options).fit(DATA))
 
 
 @pytest.mark.parametrize("nearest", [1e-12, 1e-200])
@@ -194,13 +196,15 @@ def test_quantiles_beside_a_bound(nearest):
 
 
 def test_p_values_warn_when_a_compact_kernel_cannot_rank_the_rows():
-    kde = td.KernelDensity(kernel="epanechnikov").fit(torch.randn(500, 8))
+    kde = td.KernelDensity("scott", kernel="epanechnikov").fit(torch.randn(500, 8))
     with pytest.warns(UserWarning, match="no p-value can be smaller"):
         kde.p_value(torch.zeros(1, 8))
 
 
 @pytest.mark.parametrize(
-    "model", [td.KernelDensity(), td.SphericalKernelDensity(), td.KNeighborsDensity(1)], ids=repr
+    "model",
+    [td.KernelDensity("scott"), td.SphericalKernelDensity(), td.KNeighborsDensity(1)],
+    ids=repr,
 )
 def test_p_values_find_the_outliers_in_the_training_rows(model, dtype):
     X = torch.randn(1000, 32, dtype=dtype) + 2

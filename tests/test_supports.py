@@ -145,7 +145,7 @@ def test_samples_follow_the_folded_density():
         ({"bounds": [(0, 1)]}, "one entry for each"),
         ({"period": [0, None]}, "positive"),
         ({"bounds": [(0, 1), None], "period": 1}, "no bounds"),
-        ({"bounds": [(0, 1), None], "bandwidth_type": "full"}, "diagonal"),
+        ({"bounds": [(0, 1), None], "bandwidth_type": "full", "kernel": "cosine"}, "gaussian"),
         ({"period": 1, "kernel": lambda r: (-r).exp()}, "named kernel"),
     ],
 )
@@ -174,7 +174,7 @@ def test_rows_on_a_bound_stay_inside_when_widened():
 
 def test_streaming_forgets_a_dropped_period():
     X = torch.randn(300, 2, dtype=torch.float64)
-    model = td.KernelDensity(period=[3, None]).fit(X[:295]).set_params(period=None)
+    model = td.KernelDensity("scott", period=[3, None]).fit(X[:295]).set_params(period=None)
     expected = X.std(0) * 300 ** (-1 / 6)
     torch.testing.assert_close(model.partial_fit(X[295:]).bandwidth_, expected)
 
@@ -182,6 +182,8 @@ def test_streaming_forgets_a_dropped_period():
 def test_importance_weights_suit_adaptive_scales():
     X = torch.rand(2000, 2, dtype=torch.float64)
     weights = (-0.5 * ((X - torch.tensor([0, 0.9])) / 0.07).square().sum(1)).exp()
-    kde = td.KernelDensity(bounds=[(0, 1)] * 2, adaptive=True).fit(X, sample_weight=weights)
+    kde = td.KernelDensity("scott", bounds=[(0, 1)] * 2, adaptive=True).fit(
+        X, sample_weight=weights
+    )
     middles = (torch.arange(60, dtype=torch.float64) + 0.5) / 60
     assert kde(torch.cartesian_prod(middles, middles)).exp().mean() == pytest.approx(1, abs=1e-3)

@@ -98,7 +98,7 @@ def test_transforms_through_a_fitted_module():
 @pytest.mark.parametrize("kind", KINDS)
 def test_an_optimiser_made_before_fit_reaches_the_optimum(kind):
     data = torch.randn(150, 2) * torch.tensor([1.0, 2.0]) * 1e4
-    kde = td.KernelDensity(bandwidth_type=kind, trainable=True)
+    kde = td.KernelDensity("scott", bandwidth_type=kind, trainable=True)
     optimiser, rows = torch.optim.Adam(kde.parameters(), 0.05), torch.arange(150)
     kde.fit(data)
     for _ in range(200):
@@ -123,7 +123,7 @@ def test_two_points_from_a_wide_start():
 @pytest.mark.parametrize("size", [-1e3, 1e3])
 def test_any_parameter_value_is_a_valid_bandwidth(kind, size):
     data = torch.randn(20, 2).double()
-    kde = td.KernelDensity(bandwidth_type=kind, trainable=True).fit(data)
+    kde = td.KernelDensity("scott", bandwidth_type=kind, trainable=True).fit(data)
     nn.init.constant_(kde.log_stretch, size)
     assert kde(data).isfinite().all()
     assert (torch.linalg.eigvalsh(kde.bandwidth_) if kind == "full" else kde.bandwidth_).min() > 0
@@ -131,10 +131,10 @@ def test_any_parameter_value_is_a_valid_bandwidth(kind, size):
 
 def test_a_trained_state_loads_into_trainable_and_fixed_models():
     data = torch.randn(30, 2)
-    kde = td.KernelDensity(bandwidth_type="full", trainable=True).fit(data)
+    kde = td.KernelDensity("scott", bandwidth_type="full", trainable=True).fit(data)
     nn.init.normal_(kde.log_stretch, std=0.3)
     for trainable in (False, True):
-        fresh = td.KernelDensity(trainable=trainable)
+        fresh = td.KernelDensity("scott", trainable=trainable)
         held = list(fresh.parameters())
         fresh.load_state_dict(kde.state_dict())
         torch.testing.assert_close(fresh(data), kde(data))
@@ -163,7 +163,7 @@ def step(model, *arguments):
 def test_compiles_as_one_graph(kind, kernel, compiler):
     torch.compiler.reset()
     data = torch.randn(50, 3)
-    kde = td.KernelDensity(kernel=kernel, bandwidth_type=kind, trainable=kind != "scalar")
+    kde = td.KernelDensity("scott", kernel=kernel, bandwidth_type=kind, trainable=kind != "scalar")
     kde.fit(data, sample_weight=torch.rand(50))
     compiled = torch.compile(kde, fullgraph=True, backend=compiler)
     for count in (8, 13):
@@ -209,7 +209,7 @@ def _train_on_a_shard(rank, folder):
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     torch.manual_seed(rank)
     shard = torch.randn(40 + 9 * rank, 2) * (1 + rank)
-    kde = td.KernelDensity(trainable=True).fit(shard)
+    kde = td.KernelDensity("scott", trainable=True).fit(shard)
     wrapped = nn.parallel.DistributedDataParallel(
         nn.Sequential(kde) if folder.name == "nested" else kde
     )

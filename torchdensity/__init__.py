@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from torchdensity._runtime.on_load import define_operators_for_loading
+
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
         KNeighborsClassifier as KNeighborsClassifier,
     )
     from torchdensity.estimators.neighbors_density import KNeighborsDensity as KNeighborsDensity
+    from torchdensity.estimators.outliers import OutlierDetector as OutlierDetector
     from torchdensity.estimators.spherical import SphericalKernelDensity as SphericalKernelDensity
     from torchdensity.serialization import ModelFileError as ModelFileError
     from torchdensity.serialization import load as load
@@ -33,6 +36,7 @@ if TYPE_CHECKING:
 # Names load on first use, so that the command line can answer --help without importing torch.
 _SUBMODULES = ("distributed", "functional", "plot")
 _HOMES = {
+    "OutlierDetector": "estimators.outliers",
     "ConvergenceWarning": "_runtime.progress",
     "DegenerateDataWarning": "_selection.rules",
     "HistogramDensity": "estimators.histogram",
@@ -65,3 +69,6 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted({*__all__, *_SUBMODULES})
+
+
+define_operators_for_loading()

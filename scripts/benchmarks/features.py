@@ -15,7 +15,7 @@ def cost(device, feature, dim, n, kernel="gaussian", dtype="float32"):
     x, q = torch.rand(2, n, dim, device=device, dtype=getattr(torch, dtype))
     if feature == "sphere":
         x, q = (torch.nn.functional.normalize(points - 0.4, dim=1) for points in (x, q))
-    h = td.KernelDensity(kernel=kernel, bandwidth_type="scalar").fit(x).bandwidth_ / (
+    h = td.KernelDensity("scott", kernel=kernel, bandwidth_type="scalar").fit(x).bandwidth_ / (
         1 if dim < 3 else 3
     )
 

@@ -65,8 +65,8 @@ def score(
     if kernel != "gaussian":
         h = (
             h
-            * td.KernelDensity(kernel=kernel).fit(x).bandwidth_
-            / td.KernelDensity().fit(x).bandwidth_
+            * td.KernelDensity("scott", kernel=kernel).fit(x).bandwidth_
+            / td.KernelDensity("scott").fit(x).bandwidth_
         )
     constant, log_volume = log_peak(kernel, h) - math.log(n), h.log().sum().item()
     arrays = x.cpu().numpy(), q.cpu().numpy(), h.cpu().numpy()
@@ -114,7 +114,7 @@ def score(
     def scikit_learn():
         from sklearn.neighbors import KernelDensity
 
-        model = KernelDensity(kernel=kernel, rtol=CONTRACT[x.dtype][0])
+        model = KernelDensity("scott", kernel=kernel, rtol=CONTRACT[x.dtype][0])
         return in_library(
             lambda: model.fit(arrays[0] / arrays[2]),
             lambda model, rows: model.score_samples(arrays[1][:rows] / arrays[2]),

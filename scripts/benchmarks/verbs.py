@@ -34,7 +34,7 @@ def fit(device, data, dim, n, dtype="float64"):
     """Scott's rule for a full matrix."""
     x = _array(data, n, dim, dtype)
     return Job(
-        lambda: td.KernelDensity(bandwidth_type="full").fit(x).bandwidth_,
+        lambda: td.KernelDensity("scott", bandwidth_type="full").fit(x).bandwidth_,
         _peers(SciPy=lambda: stats.gaussian_kde(x.T).covariance),
         _largest_error(np.atleast_2d(np.cov(x.T)) * n ** (-2 / (dim + 4))),
     )
@@ -70,7 +70,7 @@ def load(device, data, dim, n, dtype="float64"):
     """From a file in the page cache."""
     x, folder = _array(data, n, dim, dtype), tempfile.TemporaryDirectory()
     td.save(td.KernelDensity(0.5).fit(x), Path(folder.name, "ours"))
-    Path(folder.name, "theirs").write_bytes(pickle.dumps(neighbors.KernelDensity().fit(x)))
+    Path(folder.name, "theirs").write_bytes(pickle.dumps(neighbors.KernelDensity("scott").fit(x)))
 
     def unpickle():
         with Path(folder.name, "theirs").open("rb") as file:

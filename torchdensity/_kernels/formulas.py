@@ -195,6 +195,12 @@ class Kernel:
             beyond = self.tail(r.clamp_max(self.reach) if self.compact else r)
         return torch.where(below, 1 - beyond, beyond)
 
+    def mass_between(self, low: Tensor, high: Tensor) -> Tensor:
+        """In one dimension, at bandwidth 1, to full relative accuracy in either tail."""
+        # By symmetry, the interval may as well lean to the upper side.
+        near, far = torch.maximum(low, -high), torch.maximum(high, -low)
+        return (self.mass_above(near) - self.mass_above(far)).clamp_min(0)
+
     def _radial(self, dim: int) -> RadialMass:
         if dim not in self._masses:
             self._masses[dim] = radial_mass(self.log_profile, dim, self.reach)

@@ -1,11 +1,13 @@
 """The size and shape of the kernels."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from torchdensity._model.local import LocalCovariances
 from torchdensity._runtime.arguments import check_choice
 from torchdensity._runtime.tensors import all_finite, as_float_tensor, cast, widest_float
 from torchdensity._runtime.upstream import is_transformed
@@ -21,6 +23,7 @@ class Bandwidth(NamedTuple):
     kind: str  # one of BANDWIDTH_TYPES
     factor: Tensor  # (B, 1), (B, D), or lower triangular (B, D, D)
     scales: Tensor | None = None  # (B, N): each kernel's multiple of it
+    local: LocalCovariances | None = None  # for B = 1: each kernel's own, in place of the other two
 
     @staticmethod
     def of(value: Tensor, scales: Tensor | None = None) -> "Bandwidth":
@@ -75,8 +78,60 @@ class Bandwidth(NamedTuple):
             return (steps.to(self.factor.dtype) @ self.factor.mT).to(steps.dtype)
         return steps * self.factor[:, None].to(steps.dtype)
 
+    @property
+    def correlated(self) -> bool:
+        return self.is_matrix or self.local is not None
+
+    def deviations(self, dim: int) -> Tensor:
+        """(N or 1, D): the width of each of the first density's kernels along each axis."""
+        if self.local is not None:
+            return self.local.variances().sqrt()
+        return (
+            self.widths(dim)[:1]
+            if self.scales is None
+            else self.widths(dim)[:1] * self.scales[:1].T
+        )
+
+    def factors(self, rows: Tensor) -> Tensor:
+        """(rows, D, D): the Cholesky factors of those correlated kernels."""
+        if self.local is not None:
+            return torch.linalg.cholesky(self.local.covariances(rows))
+        shared = self.factor[:1].expand(len(rows), -1, -1)
+        return shared if self.scales is None else shared * self.scales[0, rows, None, None]
+
+    def correlations(self, axes: list[int]) -> Callable[[Tensor], Tensor]:
+        """From kernels' numbers to their correlation matrices (n or 1, axes, axes)."""
+
+        def of_rows(rows: Tensor) -> Tensor:
+            if self.local is None:
+                covariances = self.factor[:1, axes] @ self.factor[:1, axes].mT
+            else:
+                covariances = self.local[rows].marginal(axes).covariances()
+            deviations = covariances.diagonal(dim1=1, dim2=2).sqrt()
+            return covariances / deviations[:, None] / deviations[..., None]
+
+        return of_rows
+
+    def regression(self, rows: Tensor, axis: Tensor, dim: int) -> Tensor:
+        """(rows, D): how far each coordinate of those kernels follows a unit step along ``axis``."""
+        if self.local is not None:
+            step, local = max(1, 2**22 // dim**2), self.local
+            columns = torch.cat([
+                local.covariances(some)[torch.arange(len(some), device=some.device), along]
+                for some, along in zip(rows.split(step), axis.split(step), strict=True)
+            ])  # fmt: skip
+        elif self.is_matrix:
+            columns = self.value[axis]
+        else:
+            return torch.nn.functional.one_hot(axis, dim).to(self.factor.dtype)
+        return columns / columns.gather(1, axis[:, None])
+
     def marginal(self, axes: list[int]) -> "Bandwidth":
         """Of these axes, in this order."""
+        if self.local is not None:
+            return (
+                self._replace(local=None).marginal(axes)._replace(local=self.local.marginal(axes))
+            )
         if self.kind == "scalar":
             return self
         rows = self.factor[:, axes]

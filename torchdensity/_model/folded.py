@@ -20,8 +20,8 @@ from torchdensity._model.space import FREE, Images, Space, reach_for_depth
 def check_supported(space: Space, kernel: Kernel, matrix: bool, data: Tensor) -> None:
     if not kernel.built_in:
         raise ValueError("bounds and period need a named kernel: a profile's reach is not known")
-    if space.bounded and matrix and data.shape[1] > 1:
-        raise ValueError("bounds need a scalar or diagonal bandwidth: a mirror would tilt a matrix")
+    if space.bounded and matrix and data.shape[1] > 1 and kernel is not GAUSSIAN:
+        raise ValueError("bounds with a matrix bandwidth need the gaussian kernel")
     if (outside := space.outside(data)).any():
         row = int(outside.nonzero()[0])
         raise ValueError(f"X lies outside the bounds in row {row}: {data[row].tolist()}")
@@ -59,8 +59,8 @@ class FoldedMixture(Mixture):
         self.widest = widths if scales is None else widths * scales.max()
         self._moved = self._for_moved_points()
 
-    def with_bandwidth(self, bandwidth: Bandwidth) -> Self:
-        other = super().with_bandwidth(bandwidth)
+    def _changed(self, **attributes: object) -> Self:
+        other = super()._changed(**attributes)
         other._measure_kernels()
         return other
 
@@ -78,7 +78,7 @@ class FoldedMixture(Mixture):
             reference, rtol = self._derived("widened", lambda: fresh), self.tolerance
         bandwidth = self.bandwidth._replace(scales=reference.scales)
         plain = Mixture(reference.data, bandwidth, self.kernel, reference.weights, FREE, rtol)
-        plain.reference = reference
+        plain.reference, plain.owners, plain._kept = reference, self.owners, self._kept
         return plain
 
     def _principal(self, query: Tensor) -> tuple[Tensor, bool]:

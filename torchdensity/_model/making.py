@@ -1,10 +1,13 @@
 """Making the mixture that suits a space."""
 
+import torch
 from torch import Tensor
 
 from torchdensity._model.bandwidth import Bandwidth
 from torchdensity._model.folded import FoldedMixture
+from torchdensity._model.local_mixture import LocalMixture
 from torchdensity._model.mixture import Mixture
+from torchdensity._model.opaque_folding import OpaqueFoldedMixture
 from torchdensity._model.space import FREE, Space
 from torchdensity._model.sphere import SphereMixture
 
@@ -19,5 +22,7 @@ def make_mixture(
     checked: bool = False,
     reused: bool = False,
 ) -> Mixture:
-    kind = SphereMixture if space.spherical else FoldedMixture if space.axes else Mixture
+    free = Mixture if bandwidth.local is None else LocalMixture
+    folded = OpaqueFoldedMixture if torch.compiler.is_compiling() else FoldedMixture
+    kind = SphereMixture if space.spherical else folded if space.axes else free
     return kind(centres, bandwidth, kernel, weights, space, rtol, checked, reused)

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, Self, TypeVar
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from torchdensity._engine.columns import FIRST, SLOPE
 from torchdensity._engine.operands import Operands
 from torchdensity._engine.plain import plain_shift
+from torchdensity._engine.problem import Store
 from torchdensity._engine.recompute import differentiable_by
 from torchdensity._engine.reductions import first_moments, log_kernel_sum
 from torchdensity._engine.reference import Reference
@@ -18,7 +19,7 @@ from torchdensity._kernels.lookup import KernelLike, kernel_name, log_kernel_mas
 from torchdensity._model.bandwidth import Bandwidth, bandwidth_factor, read_bandwidth
 from torchdensity._model.space import FREE, Axis, Space
 from torchdensity._runtime.arguments import Batch, check_rtol, per_point
-from torchdensity._runtime.tensors import cast
+from torchdensity._runtime.tensors import cast, widest_float
 from torchdensity._runtime.upstream import is_transformed
 
 _Value = TypeVar("_Value")
@@ -59,6 +60,9 @@ class Mixture:
         self.weights, self.space = weights, space
         self.rtol, self.metric = rtol, bandwidth.metric
         self.reference = Reference(centres, weights, bandwidth.scales, checked, reused)
+        self.owners: tuple[Tensor, int] | None = None
+        self.inside: Tensor | None = None
+        self._kept: Store = {}
 
     @property
     def wide(self) -> torch.dtype:
@@ -69,17 +73,32 @@ class Mixture:
     def axes(self) -> tuple[Axis, ...]:
         return self.space.each_axis(self.centres.shape[2])
 
-    def with_bandwidth(self, bandwidth: Bandwidth) -> Self:
-        """The same centres under another bandwidth, sharing what was sorted and packed."""
+    def _changed(self, **attributes: object) -> Self:
         other = object.__new__(type(self))
-        other.__dict__.update(self.__dict__, bandwidth=bandwidth, metric=bandwidth.metric)
-        other.reference = self.reference.with_scales(bandwidth.scales)
+        for name, value in (*self.__dict__.items(), *attributes.items()):
+            setattr(other, name, value)
         return other
 
-    def _derived(self, key: str, make: Callable[[], _Value]) -> _Value:
+    def with_bandwidth(self, bandwidth: Bandwidth) -> Self:
+        """The same centres under another bandwidth, sharing what was sorted and packed."""
+        reference = self.reference.with_scales(bandwidth.scales)
+        return self._changed(bandwidth=bandwidth, metric=bandwidth.metric, reference=reference)
+
+    def owned_by(self, owners: Tensor, count: int) -> Self:
+        """So that ``exclude`` names one of ``count`` owners, and leaves out all its (N,) kernels."""
+        return self._changed(owners=(owners[None], count), _kept={})
+
+    def cut_to(self, inside: Tensor) -> Self:
+        """Normalised over a region that holds these shares (B, N) of the kernels."""
+        return self._changed(inside=inside, _kept={})
+
+    def _derived(self, key: Hashable, make: Callable[[], _Value]) -> _Value:
         """Something that does not follow the bandwidth, made once if the mixture is fixed."""
-        fixed = self.reference.kept and not is_transformed()
-        return self.reference.keep(key, make) if fixed else make()
+        return self.reference.keep(key, make, self._kept) if self._is_fixed() else make()
+
+    def _is_fixed(self) -> bool:
+        trains = self.inside is not None and self.inside.requires_grad
+        return self.reference.kept and not trains and not is_transformed()
 
     def log_kernel_volume(self) -> Tensor:
         """The log integral of one kernel, (B, 1)."""
@@ -90,12 +109,16 @@ class Mixture:
         """What turns a log sum into a log density, if the weights' log total were this."""
         return self.log_kernel_volume() + log_total
 
-    def _ids(self) -> Tensor:
+    def ids(self) -> Tensor:
+        """(B, N): what ``exclude`` is compared with."""
+        if self.owners is not None:
+            return self.owners[0]
         batch, count, _ = self.centres.shape
-        return torch.arange(count, device=self.centres.device).expand(batch, -1)
+        device = self.centres.device
+        return self._derived("ids", lambda: torch.arange(count, device=device).expand(batch, -1))
 
     def operands(self, query: Tensor, exclude: Tensor | None = None) -> Operands:
-        ids = None if exclude is None else self._derived("ids", self._ids)
+        ids = None if exclude is None else self.ids()
         scales = self.bandwidth.scales
         return Operands(query, self.centres, self.metric, self.weights, scales, exclude, ids)
 
@@ -124,19 +147,33 @@ class Mixture:
         """Points brought back onto the density's support."""
         return points
 
+    def _masses(self) -> Tensor:
+        """(B, N): what each kernel adds to the total."""
+        masses = torch.ones_like(self.centres[..., 0]) if self.weights is None else self.weights
+        return masses.to(self.wide) if self.inside is None else masses.to(self.wide) * self.inside
+
+    def _log_totals_without_each(self) -> Tensor:
+        masses = self._masses()
+        if self.owners is not None:
+            masses = masses.new_zeros(1, self.owners[1]).index_add(1, self.owners[0][0], masses)
+        return sum_of_others(masses).log()
+
     def log_total(self, exclude: Tensor | None = None) -> Tensor | float:
         """Of the weights, without the row that ``exclude`` names."""
-        weights, count = self.weights, self.centres.shape[1]
+        count = self.centres.shape[1]
         if exclude is not None and count < 2:
             raise ValueError("exclude: leaving one row out needs at least two rows of data")
-        if weights is None:
+        if (
+            self.weights is None
+            and self.inside is None
+            and (exclude is None or self.owners is None)
+        ):
             return math.log(count - (exclude is not None))
         if exclude is not None:
-            others = self._derived("others", lambda: sum_of_others(weights.to(self.wide)).log())
-            return others.gather(1, exclude)
-        if self.reference.kept and len(weights) == 1 and not is_transformed():
-            return self._derived("total", lambda: float(weights.sum(dtype=self.wide).log()))
-        return weights.to(self.wide).sum(1, keepdim=True).log()
+            return self._derived("others", self._log_totals_without_each).gather(1, exclude)
+        if self._is_fixed() and len(self.centres) == 1:
+            return self._derived("total", lambda: float(self._masses().sum().log()))
+        return self._masses().sum(1, keepdim=True).log()
 
     def log_prob(self, query: Tensor, exclude: Tensor | None = None) -> Tensor:
         """Log densities (B, M) at (B, M, D), each without the row that ``exclude`` (B, M) names."""
@@ -149,24 +186,30 @@ class Mixture:
         return cast(log_sum - cast(self.log_normaliser_for(total), log_sum.dtype), query.dtype)
 
     def draw_rows(self, count: int, generator: torch.Generator | None) -> Tensor:
-        if self.weights is None:
-            return torch.randint(
-                self.centres.shape[1], (count,), generator=generator, device=self.centres.device
-            )
-        # torch.multinomial stops at 2^24 categories.
-        cumulative = self.weights[0].cumsum(0, dtype=self.wide)
-        share = cumulative.new_empty(count).uniform_(generator=generator)
-        return torch.searchsorted(cumulative / cumulative[-1], share, right=True)
+        if self.weights is not None:
+            return draw_weighted(self.weights[0], count, generator)
+        size, device = self.centres.shape[1], self.centres.device
+        return torch.randint(size, (count,), generator=generator, device=device)
+
+    def displacements(self, rows: Tensor, generator: torch.Generator | None) -> Tensor:
+        """(rows, D) in the widest type: one draw from each of these kernels, less its centre."""
+        like = self.centres.new_empty(len(rows), self.centres.shape[2])
+        noise, scales = named_kernel(self.kernel).draw(like, generator), self.bandwidth.scales
+        noise = noise if scales is None else noise * scales[0, rows, None]
+        return self.bandwidth.unwhiten(noise[None].to(self.wide))[0]
 
     def draw(self, count: int, generator: torch.Generator | None) -> Tensor:
         """(count, D) samples of the first density, differentiable in its bandwidth."""
-        data, rows = self.centres[0], self.draw_rows(count, generator)
-        centres = data[rows]
-        noise = named_kernel(self.kernel).draw(centres, generator)
-        if self.bandwidth.scales is not None:
-            noise = noise * self.bandwidth.scales[0, rows, None]
-        offsets = self.bandwidth.unwhiten(noise[None].to(self.wide))[0]
-        return self.fold(centres + offsets).to(data.dtype)
+        rows = self.draw_rows(count, generator)
+        points = self.centres[0, rows] + self.displacements(rows, generator)
+        return self.fold(points).to(self.centres.dtype)
+
+
+def draw_weighted(weights: Tensor, count: int, generator: torch.Generator | None) -> Tensor:
+    """Row numbers. torch.multinomial stops at 2^24 categories."""
+    cumulative = weights.cumsum(0, dtype=widest_float(weights.device))
+    share = cumulative.new_empty(count).uniform_(generator=generator)
+    return torch.searchsorted(cumulative / cumulative[-1], share, right=True)
 
 
 def batched_mixture(
@@ -180,7 +223,6 @@ def batched_mixture(
     rtol: float | None = None,
 ) -> tuple[Mixture, Batch]:
     """The mixture that a functional form's arguments describe, with its batch axes folded."""
-    check_rtol(rtol)
     weights, scales = per_point(weights, "weights", data), per_point(scales, "scales", data)
     bandwidth, kind = read_bandwidth(bandwidth, bandwidth_type, data)
     factor, axes = bandwidth_factor(bandwidth, kind), 2 if kind == "full" else 1
@@ -190,6 +232,6 @@ def batched_mixture(
         Bandwidth(kind, batch.fold(factor, axes), batch.fold_optional(scales)),
         kernel_name(kernel),
         batch.fold_optional(weights),
-        rtol=None if rtol is None else float(rtol),
+        rtol=check_rtol(rtol),
     )
     return mixture, batch

@@ -2,184 +2,107 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from torchdensity._kernels.lookup import named_kernel
+from torchdensity._model.cdf_tables import PanelTable, piecewise_cdf
 from torchdensity._model.mixture import Mixture
-from torchdensity._model.probability import (
-    box_probability,
-    effective_reach,
-    wide_parts,
-)
+from torchdensity._model.probability import box_probability, effective_reach, wide_parts
 
-_TABLE_FROM_PAIRS = 2**20
-_TABLE_NODES = 14
+_TABLE_FROM_PAIRS = 2**19
 # Tables are accurate in absolute terms, so smaller values are summed kernel by kernel.
 _FAINTEST_IN_TABLE = 1e-7
-_NODES = np.cos(np.pi * (np.arange(_TABLE_NODES) + 0.5) / _TABLE_NODES)
-_VALUES_TO_POWERS = np.linalg.inv(np.vander(_NODES, increasing=True))
+
+Limits = tuple[float, float] | None  # the walls, if they cut the mixture
 
 
-def _summed_cdf(mixture: Mixture, x: Tensor) -> Tensor:
-    return box_probability(mixture, torch.full_like(x, -math.inf)[:, None], x[:, None])
+class DistributionFunction(NamedTuple):
+    cdf: Callable[[Tensor], Tensor]
+    table: PanelTable | None = None
 
 
-def _tabulated_cdf(mixture: Mixture) -> Callable[[Tensor], Tensor]:
-    """Integrate a smooth density itself, over panels about a bandwidth wide, in linear time."""
-    (axis,), data = mixture.axes, mixture.centres[0, :, 0].detach().to(mixture.wide)
-    width = mixture.bandwidth.factor.item()
-    width = axis.length / math.ceil(axis.length / width) if axis.length < math.inf else width
-    origin = next(v for v in (axis.low, axis.high, data[0].item()) if math.isfinite(v))
-    reach = math.ceil(
-        effective_reach(named_kernel(mixture.kernel)) * mixture.bandwidth.factor.item() / width
-    )
-    occupied = torch.from_numpy(np.unique(((data - origin) / width).floor_().numpy(force=True))).to(
-        data
-    )
-    cells = (occupied[:, None] + torch.arange(-reach, reach + 1, device=data.device)).unique()
-    middles = origin + (cells + 0.5) * width
-    middles = middles[(middles > axis.low) & (middles < axis.high)]
-    integrate = np.polynomial.polynomial.polyint(_VALUES_TO_POWERS, lbnd=-1)
-    points = middles[:, None] + data.new_tensor(_NODES) * (width / 2)
-    density = mixture.log_prob(points.reshape(1, -1, 1)).exp().reshape(points.shape)
-    powers = data.new_tensor(integrate) @ density.T * (width / 2)
-    masses = powers.sum(0)
-    before = torch.nn.functional.pad(masses.cumsum(0), (1, -1))
+def distribution_function(mixture: Mixture, calls: int, limits: Limits) -> DistributionFunction:
+    """Of a mixture of the widest float type, for about so many arguments."""
+    kernel, (centres, shares, widths) = named_kernel(mixture.kernel), wide_parts(mixture)
+    low, high = limits or mixture.axes[0][:2]
+    inside = 1.0 if mixture.inside is None else mixture.inside[0] @ shares
 
-    def cdf(x: Tensor) -> Tensor:
-        at = (
-            torch.searchsorted(middles - width / 2, x.detach().contiguous(), right=True) - 1
-        ).clamp_min(0)
-        t = ((x - middles[at]) * (2 / width)).clamp(-1, 1)
-        value = powers[-1, at]
-        for row in powers.flip(0)[1:]:
-            value = torch.addcmul(row[at], value, t)
-        return value + before[at]
+    def summed(x: Tensor) -> Tensor:
+        ends = torch.full_like(x, low)[:, None], x.clamp(low, high)[:, None]
+        return (box_probability(mixture, *ends) / inside).clamp_max(1)
 
-    return cdf
-
-
-def _piecewise_cdf(mixture: Mixture) -> Callable[[Tensor], Tensor]:
-    """For a compact kernel, whose tail is a polynomial (or as good as one) on each side.
-
-    Within a cell one reach wide, any run of sorted points then acts like weights on a few nodes,
-    and running totals give those weights for every run at once.
-    """
-    (data, shares, _), (axis,), kernel = (
-        wide_parts(mixture),
-        mixture.axes,
-        named_kernel(mixture.kernel),
-    )
-    ordered, order = data[:, 0].detach().sort()
-    width, span = (
-        mixture.bandwidth.factor.reshape(()),
-        mixture.bandwidth.factor.item() * kernel.reach,
-    )
-    places = (ordered - ordered[0]) / span
-    on_nodes = torch.linalg.vander(2 * places.frac() - 1, N=_TABLE_NODES) @ data.new_tensor(
-        _VALUES_TO_POWERS
-    )
-    running = torch.nn.functional.pad((on_nodes * shares[order, None]).cumsum(0), (0, 0, 1, 0))
-    nodes = data.new_tensor((_NODES + 1) / 2)
-
-    def plain(x: Tensor) -> Tensor:
-        assert kernel.tail is not None
-        at = ((x - ordered[0]) / span).clamp(-2, float(places[-1]) + 2)[:, None]
-        cell = at.detach().floor()
-        edges = torch.cat([at - 1, cell, at, cell + 1, at + 1], 1).detach()
-        totals = running[torch.searchsorted(places, edges)]
-        offsets = (cell + x.new_tensor([-1, 0, 0, 1]) - at)[..., None] + nodes
-        sides = x.new_tensor([-1, -1, 1, 1])[:, None]
-        tails = kernel.tail(offsets * (sides * span / width))
-        return totals[:, 2].sum(1) + (totals.diff(dim=1) * tails * sides).sum((1, 2))
-
-    def cdf(x: Tensor) -> Tensor:
-        ends = torch.cat([x.clamp(axis.low, axis.high), x.new_tensor([axis.low])])
-        total = torch.zeros_like(x)
-        for sign, shift in axis.maps(span):
-            values = torch.cat([plain(part) for part in (sign * ends + shift).split(2**12)])
-            total = total + sign * (values[:-1] - values[-1])
-        return total
-
-    return cdf
-
-
-def distribution_function(mixture: Mixture, calls: int) -> Callable[[Tensor], Tensor]:
-    """The cdf of a one-dimensional mixture of the widest float type, for about so many arguments."""
-    smooth, compact = (
-        mixture.kernel in ("gaussian", "logistic"),
-        named_kernel(mixture.kernel).compact,
-    )
-    large = (
-        calls * mixture.centres.shape[1] > _TABLE_FROM_PAIRS and mixture.bandwidth.scales is None
-    )
+    smooth = mixture.kernel in ("gaussian", "logistic")
+    tabulable = smooth or (kernel.compact and mixture.bandwidth.scales is None)
+    large = calls * len(centres) > _TABLE_FROM_PAIRS
     # Tables are placed by position, which must resolve the bandwidth finely.
-    if not (
-        large
-        and (smooth or compact)
-        and mixture.centres.abs().max() < 1e5 * mixture.bandwidth.factor.item()
-    ):
-        return lambda x: _summed_cdf(mixture, x)
-    table = _tabulated_cdf(mixture) if smooth else _piecewise_cdf(mixture)
-    first = (
-        mixture.centres.min() - named_kernel(mixture.kernel).reach * mixture.bandwidth.factor.item()
-    )
+    if not (large and tabulable and (centres.abs() < 1e5 * widths).all()):
+        return DistributionFunction(summed)
+    table = PanelTable(mixture, low, high) if smooth else None
+    read = piecewise_cdf(mixture) if table is None else table.cdf
+    first = (centres - kernel.reach * widths).detach().min().clamp_min(low)
 
     def cdf(x: Tensor) -> Tensor:
-        value = table(x).clamp_max(1).masked_fill(x < first, 0)
-        faint = ((value < _FAINTEST_IN_TABLE) & (x >= first)).nonzero()[:, 0]
-        return value.index_put((faint,), _summed_cdf(mixture, x[faint])) if len(faint) else value
+        value = read(x).clamp_max(1).masked_fill(x <= first, 0)
+        faint = ((value < _FAINTEST_IN_TABLE) & (x > first)).nonzero()[:, 0]
+        return value.index_put((faint,), summed(x[faint])) if len(faint) else value
 
-    return cdf
+    return DistributionFunction(cdf, table)
 
 
-def quantiles(mixture: Mixture, shares: Tensor) -> Tensor:
-    """The least x with cdf(x) >= share, by Newton steps kept inside a shrinking bracket."""
-    (data, weights, scales), (axis,), kernel = (
-        wide_parts(mixture),
-        mixture.axes,
-        named_kernel(mixture.kernel),
-    )
-    cdf, width = distribution_function(mixture, 8 * len(shares)), mixture.bandwidth.factor.item()
+def _density(mixture: Mixture, x: Tensor) -> Tensor:
+    return mixture.log_prob(x[None, :, None])[0].exp()
 
-    def density(x: Tensor) -> Tensor:
-        return mixture.log_prob(x[None, :, None])[0].exp()
 
+def _search(
+    mixture: Mixture, cdf: Callable[[Tensor], Tensor], shares: Tensor, ends: list[float]
+) -> Tensor:
+    """Newton steps, kept inside a shrinking bracket."""
+    centres, weights, widths = wide_parts(mixture)
+    ordered, order = centres[:, 0].sort()
+    start = torch.searchsorted(weights[order].cumsum(0), shares.contiguous())
+    x, width = ordered[start.clamp_max(len(ordered) - 1)].clamp(*ends), float(widths.min())
+    low, high = (torch.full_like(x, end) for end in ends)
+    active = torch.arange(len(x), device=x.device)
+    for _ in range(300):
+        if not len(active):
+            break
+        here, wanted = x[active], shares[active]
+        value = cdf(here)
+        low[active] = a = torch.where(value < wanted, here, low[active])
+        high[active] = b = torch.where(value < wanted, high[active], here)
+        # Newton on the logarithm, which stays quick far out in the lower tail.
+        newton = here - (value / wanted).log() * value / _density(mixture, here)
+        x[active] = step = torch.where((newton >= a) & (newton <= b), newton, (a + b) / 2)
+        # Just inside a bound, steps are short while the share is still far off.
+        close = (value - wanted).abs() <= 1e-6 * wanted
+        rounding = 2 * torch.finfo(x.dtype).eps * here.abs()
+        active = active[~((step - here).abs() <= rounding + close * 1e-9 * width)]
+    return x
+
+
+def quantiles(mixture: Mixture, shares: Tensor, limits: Limits) -> Tensor:
+    """The least x with cdf(x) >= share."""
+    kernel, (centres, weights, widths) = named_kernel(mixture.kernel), wide_parts(mixture)
+    cdf, table = distribution_function(mixture, 8 * len(shares), limits)
+    walls = list(limits or mixture.axes[0][:2])
     with torch.no_grad():
-        ordered, order = data[:, 0].sort()
-        reach = scales * width * (kernel.reach if kernel.compact else 20 * effective_reach(kernel))
+        reach = widths * (kernel.reach if kernel.compact else 20 * effective_reach(kernel))
         ends = [
-            max(float((data[:, 0] - reach)[weights > 0].min()), axis.low),
-            min(float((data[:, 0] + reach)[weights > 0].max()), axis.high),
+            max(float((centres - reach)[weights > 0].min()), walls[0]),
+            min(float((centres + reach)[weights > 0].max()), walls[1]),
         ]
-        x = ordered[
-            torch.searchsorted(weights[order].cumsum(0), shares.contiguous()).clamp_max(
-                len(data) - 1
-            )
-        ]
-        low, high = (torch.full_like(x, end) for end in ends)
-        active = ((shares > 0) & (shares < 1)).nonzero()[:, 0]
-        for _ in range(300):
-            if not len(active):
-                break
-            here, wanted = x[active], shares[active]
-            value = cdf(here)
-            low[active] = a = torch.where(value < wanted, here, low[active])
-            high[active] = b = torch.where(value < wanted, high[active], here)
-            # Newton on the logarithm, which stays quick far out in the lower tail.
-            newton = here - (value / wanted).log() * value / density(here)
-            x[active] = step = torch.where((newton >= a) & (newton <= b), newton, (a + b) / 2)
-            # Just inside a bound, steps are short while the share is still far off.
-            close = (value - wanted).abs() <= 1e-6 * wanted
-            rounding = 2 * torch.finfo(x.dtype).eps * here.abs()
-            settled = (step - here).abs() <= rounding + close * 1e-9 * width
-            active = active[~settled]
+        x, left = torch.full_like(shares, float(centres[0, 0])), (shares > 0) & (shares < 1)
+        if table is not None:
+            x, settled = table.solve(shares.nan_to_num(0.5))
+            left &= ~settled | (shares < _FAINTEST_IN_TABLE)
+        if left.any():
+            x[left] = _search(mixture, cdf, shares[left], ends)
     if torch.is_grad_enabled() and (shares.requires_grad or mixture.bandwidth.factor.requires_grad):
-        miss = (cdf(x) - shares) / density(x).detach().clamp_min(1e-300)
+        miss = (cdf(x) - shares) / _density(mixture, x).detach().clamp_min(1e-300)
         x = x - (miss - miss.detach())
-    ends = ends if kernel.compact else [axis.low, axis.high]
+    ends = ends if kernel.compact else walls
     x = torch.where(shares == 0, ends[0], torch.where(shares == 1, ends[1], x))
     return torch.where(shares.isnan(), math.nan, x)

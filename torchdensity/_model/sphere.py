@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchdensity._engine.nearest import unit_vectors
+from torchdensity._engine.metric import unit_vectors
 from torchdensity._kernels.radial import log_sphere_area
 from torchdensity._model.mixture import Mixture
 from torchdensity._runtime.upstream import trace_time_constant

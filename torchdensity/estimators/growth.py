@@ -43,10 +43,13 @@ class Appender:
         old_count: int,
         new_count: int,
         keep: int | None = None,
+        fill: int = 1,
     ) -> Tensor | None:
-        """For per-point values, where None means all ones."""
+        """For per-point values, where None means that all are ``fill``."""
         present = new if old is None else old
         if present is None:
             return None
-        old = present.new_ones(old_count) if old is None else old
-        return self.extend(name, old, present.new_ones(new_count) if new is None else new, keep)
+        old = present.new_full((old_count,), fill) if old is None else old
+        return self.extend(
+            name, old, present.new_full((new_count,), fill) if new is None else new, keep
+        )

@@ -1,64 +1,48 @@
-"""What the kernel density estimators share: their data, their bandwidth and its training."""
+"""What the kernel density estimators share once fitted: their state, and the density it describes."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from torchdensity._kernels.lookup import KernelLike, find_kernel, kernel_name
 from torchdensity._model.bandwidth import BANDWIDTH_TYPES, Bandwidth
-from torchdensity._model.making import make_mixture
-from torchdensity._model.mixture import Mixture
+from torchdensity._model.density import Density
+from torchdensity._model.parts import Parts
+from torchdensity._model.questions import sampled_levels
 from torchdensity._model.space import Space
-from torchdensity._runtime.arguments import check_rtol
-from torchdensity._runtime.tensors import (
-    as_float_tensor,
-    cast,
-    check_scales,
-    in_ascending_order,
-    widest_float,
-)
-from torchdensity._selection.rules import warn_if_degenerate
-from torchdensity._selection.selection import (
-    Request,
-    check_usable,
-    select_adaptive,
-    select_bandwidth,
-)
+from torchdensity._runtime.arguments import as_generator, check_rtol
+from torchdensity._runtime.tensors import as_float_tensor, cast, widest_float
+from torchdensity._runtime.upstream import is_transformed, revision
+from torchdensity._selection.selection import check_usable
 from torchdensity.estimators.base import fitting
-from torchdensity.estimators.density import (
-    CalibratedDensity,
-    excluded_rows,
-    one_per_row,
-    sample_shape,
-    sample_weights,
-)
+from torchdensity.estimators.density import CalibratedDensity, excluded_rows, sample_shape
 from torchdensity.estimators.distribution import KernelDistribution
-from torchdensity.estimators.growth import Appender
+from torchdensity.estimators.kernel_rows import Rows
+
+# The state that follows from the rows, which ``_pending`` may have yet to work out.
+DERIVED = (
+    *("scales_", "bandwidth_history_", "_bandwidth", "_parts"),
+    *("degenerate_axes_", "guards_", "converged_", "history_"),
+)
 
 
-class KernelEstimator(CalibratedDensity):
-    """Subclasses say how to choose a bandwidth, and which mixture their data makes."""
-
-    _tensors = ("data_", "weights_", "scales_", "bandwidth_history_", "_bandwidth")
-    _facts: ClassVar[tuple[str, ...]] = (
-        "_kernel",
-        "degenerate_axes_",
-        "guards_",
-        "converged_",
-        "history_",
-    )
+class KernelModel(CalibratedDensity):
+    _tensors = ("data_", "weights_", "counts_", "_groups", "_choice", *DERIVED[:4])
+    _facts: ClassVar[tuple[str, ...]] = ("_kernel", "_rule", "_adapted", "_schedule", *DERIVED[4:])
     _extra_keys = frozenset({"log_stretch", "reference_factor"})
+    _if_absent: ClassVar[dict[str, Any]] = {"_rule": None, "_schedule": None}
 
     bandwidth: Any
     trainable: bool
-    adaptive = False
     rtol: float | None
     random_state: int | None
-    progress: bool
 
     data_: Tensor
     weights_: Tensor | None
+    counts_: Tensor | None
     scales_: Tensor | None
     degenerate_axes_: list[int]
     guards_: list[str]
@@ -67,103 +51,82 @@ class KernelEstimator(CalibratedDensity):
     bandwidth_history_: Tensor | None
     log_stretch: nn.Parameter | None
     reference_factor: Tensor | None
+    _groups: Tensor | None
     _bandwidth: Tensor
+    _parts: dict[str, object] | None  # None if the kernels are simply on the rows
+    _choice: dict[str, Any] | None  # what "auto" chose
     _kernel: KernelLike
+    _rule: str | None  # that gave the bandwidth
+    _adapted: bool  # the scales were derived, not given
+    _schedule: dict[str, Any] | None  # when, and under which settings, the last choice was made
+    _pending: Callable[[], dict[str, object]] | None = None
 
-    def __init__(self, **parameters: Any) -> None:
-        super().__init__(**parameters)
+    def __init__(self, ignored: dict[str, Any], /, **parameters: Any) -> None:
+        super().__init__(ignored, **parameters)
         # The parameter exists before fit, and is never rebound, so any optimiser made earlier holds it.
-        self.register_parameter(
-            "log_stretch", nn.Parameter(torch.zeros(())) if self.trainable else None
-        )
-        self.register_buffer("reference_factor", None)
-
-    def _request(self, data: Tensor, new: Tensor, **common: Any) -> tuple[Request, dict[str, Any]]:
-        """Check the settings and the ``new`` rows; returns what to ask for, and state to keep."""
-        raise NotImplementedError
+        self._parameters["log_stretch"] = self._buffers["reference_factor"] = None
+        if isinstance(self.trainable, int | np.bool_) and self.trainable:
+            with torch.inference_mode(False):
+                self.log_stretch = nn.Parameter(torch.zeros(()))
 
     def _space(self) -> Space:
         raise NotImplementedError
 
-    @fitting
-    def fit(
-        self, X: Any, y: Any = None, sample_weight: Any = None, sample_scale: Any = None
-    ) -> Self:
-        """Copy (N, D) or (N,) data and resolve the bandwidth; ``y`` is ignored.
+    def _rows(self) -> Rows:
+        scales = None if self._adapted else self.scales_
+        return Rows(self.data_, self.weights_, scales, self.counts_, self._groups)
 
-        ``sample_scale`` gives each point its own multiple of the bandwidth.
-        """
-        data, facts = self._training_points(X)
-        columns = (data, sample_weights(sample_weight, data), _sample_scales(sample_scale, data))
-        copies = [
-            c if c is None else c.clone(memory_format=torch.contiguous_format) for c in columns
-        ]
-        self._fit(copies[0], copies[1], copies[2], facts, len(data))
-        return self
+    # State that is worked out when it is first needed, so that a stream of batches pays for it once.
 
-    @fitting
-    def partial_fit(
-        self, X: Any, y: Any = None, sample_weight: Any = None, sample_scale: Any = None
-    ) -> Self:
-        """Append rows. A rule then sees all the data so far; a trainable bandwidth keeps its value."""
-        if not self.__sklearn_is_fitted__():
-            return self.fit(X, y, sample_weight, sample_scale)
-        new, facts = self._training_points(X, appending=True)
-        new_weights = sample_weights(sample_weight, new, allow_all_zero=True)
-        new_scales = _sample_scales(sample_scale, new)
-        appender, counts = self._cache.get("appender") or Appender(), (len(self.data_), len(new))
-        data = appender.extend("data", self.data_, new)
-        weights = appender.extend_optional("weights", self.weights_, new_weights, *counts)
-        old_scales = None if self.adaptive else self.scales_
-        scales = appender.extend_optional("scales", old_scales, new_scales, *counts)
-        if self.reference_factor is not None and self.adaptive:
-            raise ValueError(
-                "partial_fit cannot update adaptive scales under a trainable bandwidth; use fit"
-            )
-        if self.reference_factor is None:
-            self._fit(data, weights, scales, facts, len(new), earlier=self._cache.get("spread"))
-        else:
-            self._request(data, new, weights=weights, scales=scales)
-            self._commit(data.device, data_=data, weights_=weights, scales_=scales)
-        self._cache["appender"] = appender
-        return self
+    def _commit(self, device: torch.device, **state: Any) -> None:
+        if "data_" in state:
+            self.__dict__.pop("_pending", None)
+        if "_pending" in state:
+            for name in DERIVED:
+                self.__dict__.pop(name, None)
+        super()._commit(device, **state)
 
-    def _fit(
-        self, data: Any, weights: Any, scales: Any, facts: Any, added: int, earlier: Any = None
+    def _settle(self) -> None:
+        if self._pending is not None:
+            self.__dict__.update(fitting(self._pending)())
+            self.__dict__.pop("_pending", None)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in DERIVED and self._pending is not None:
+            self._settle()
+            return self.__dict__[name]
+        return super().__getattr__(name)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._settle()
+        return super()._apply(fn, recurse)
+
+    def _twin(self, twin: Self, copied: Callable[[dict[str, Any]], dict[str, Any]]) -> Self:
+        self._settle()
+        return super()._twin(twin, copied)
+
+    # Saving
+
+    def _saved_state(self) -> dict[str, Any]:
+        return super()._saved_state() | {"_bandwidth": self._wide_bandwidth()}
+
+    def _upgrade(self, version: int, saved: dict[str, Any]) -> None:
+        saved["_adapted"] = bool(saved.get("adaptive"))
+
+    def _restore(
+        self, device: torch.device, parameters: dict[str, Any], state: dict[str, Any]
     ) -> None:
-        check_rtol(self.rtol)
-        request, state = self._request(
-            data,
-            data if added == len(data) else data[len(data) - added :],
-            weights=weights,
-            scales=scales,
-            random_state=self.random_state,
-            progress=self.progress,
-        )
-        if not self.adaptive:
-            chosen = select_bandwidth(request, earlier)
-        elif scales is None:
-            chosen, scales = select_adaptive(request)
-        else:
-            raise ValueError("sample_scale and adaptive=True both set the scales; choose one")
-        warn_if_degenerate(chosen.degenerate_axes)
-        self._commit(
-            data.device,
-            data_=data,
-            weights_=weights,
-            scales_=scales,
-            _bandwidth=chosen.bandwidth,
-            degenerate_axes_=chosen.degenerate_axes,
-            guards_=chosen.guards,
-            converged_=chosen.converged,
-            history_=chosen.objectives,
-            bandwidth_history_=chosen.steps,
-            **facts,
-            **state,
-        )
-        self._start_training_from()
-        if chosen.spread is not None:
-            self._cache["spread"] = (chosen.spread, len(data))
+        find_kernel(state["_kernel"])
+        check_usable(state["_bandwidth"].cpu().double(), torch.float64)
+        trained = state.pop("reference_factor", None), state.pop("log_stretch", None)
+        if trained[0] is not None and not self.trainable:
+            parameters = parameters | {"bandwidth": state["_bandwidth"].tolist()}
+        if trained[0] is not None and state["_parts"] is not None:
+            state["_parts"] = state["_parts"] | {"bandwidth": state["_bandwidth"], "inside": None}
+        super()._restore(device, parameters | {"trainable": self.trainable}, state)
+        self._start_training_from(*trained)
+
+    # The bandwidth
 
     def _start_training_from(
         self, reference: Tensor | None = None, stretch: Tensor | None = None
@@ -171,6 +134,10 @@ class KernelEstimator(CalibratedDensity):
         if not self.trainable:
             self._parameters["log_stretch"] = self._buffers["reference_factor"] = None
             return
+        if self._parts is not None and self._parts["local"] is not None:
+            raise ValueError(
+                "local covariances cannot be trained; construct it with trainable=False"
+            )
         if reference is None or stretch is None:
             reference = Bandwidth.of(self._bandwidth).factor[0].clone()
             stretch = self.data_.new_zeros(self._bandwidth.shape)
@@ -179,121 +146,125 @@ class KernelEstimator(CalibratedDensity):
         self.log_stretch.data, self.log_stretch.grad = stretch, None
         self.reference_factor = reference
 
-    def _saved_state(self) -> dict[str, Any]:
-        return super()._saved_state() | {"_bandwidth": self._wide_bandwidth()}
-
-    def _restore(
-        self, device: torch.device, parameters: dict[str, Any], state: dict[str, Any]
-    ) -> None:
-        find_kernel(state["_kernel"])
-        check_usable(state["_bandwidth"].double().cpu(), torch.float64)
-        trained = state.pop("reference_factor", None), state.pop("log_stretch", None)
-        if trained[0] is not None and not self.trainable:
-            parameters = parameters | {"bandwidth": state["_bandwidth"].tolist()}
-        super()._restore(device, parameters | {"trainable": self.trainable}, state)
-        self._start_training_from(*trained)
-
-    def _width(self) -> Bandwidth:
-        if self.reference_factor is None or self.log_stretch is None:
-            return Bandwidth.of(self._bandwidth)
+    def _trained_bandwidth(self) -> Bandwidth:
+        assert self.reference_factor is not None and self.log_stretch is not None
         factor = cast(self.reference_factor, widest_float(self.data_.device))[None]
         return Bandwidth(BANDWIDTH_TYPES[self._bandwidth.ndim], factor).stretched(self.log_stretch)
 
     def _wide_bandwidth(self) -> Tensor:
-        return self._bandwidth if self.reference_factor is None else self._width().value
+        return self._bandwidth if self.reference_factor is None else self._trained_bandwidth().value
 
     @property
     def bandwidth_(self) -> Tensor:
-        """The bandwidth in data units: (), (D,) or (D, D). Differentiable if trainable."""
+        """The typical kernel's bandwidth in data units: (), (D,) or (D, D). Differentiable if trainable.
+
+        A matrix that float32 cannot hold stays float64.
+        """
         self._require_fitted()
-        return self._wide_bandwidth().to(
-            torch.promote_types(self.data_.dtype, torch.float32), copy=True
-        )
+        wide = self._wide_bandwidth()
+        value = wide.to(torch.promote_types(self.data_.dtype, torch.float32), copy=True)
+        if value.ndim == 2 and value.dtype != wide.dtype and not is_transformed():
+            factor, failed = torch.linalg.cholesky_ex(value.detach())
+            if failed or not 1e-17 < factor.diagonal().min() <= factor.max() < torch.inf:
+                return wide.clone()
+        return value
 
-    def _mixture(self, dtype: torch.dtype = torch.float32) -> Mixture:
-        """The fitted density, computing in ``dtype`` or the data's type, whichever is wider."""
+    # The density
+
+    def _made_density(self, dtype: torch.dtype, reused: bool) -> Density:
+        if self._parts is None:
+            masses = Rows(self.data_, self.weights_, None, self.counts_).masses
+            parts = Parts(None, self.data_, masses, None, self._bandwidth, self.scales_)
+        else:
+            parts = Parts.from_state(self._parts)
+        kernel, rtol = kernel_name(self._kernel), check_rtol(self.rtol)
+        fixed = self.reference_factor is None
+        return Density(parts, self._space(), kernel, len(self.data_), dtype, rtol, reused, fixed)
+
+    def _density(self, dtype: torch.dtype = torch.float32) -> Density:
+        """For queries of ``dtype`` or the data's type, whichever is wider."""
         self._require_fitted()
-        dtype = torch.promote_types(dtype, self.data_.dtype)
-
-        def column(values: Tensor | None) -> Tensor | None:
-            return (
-                None
-                if values is None
-                else values.to(torch.promote_types(dtype, values.dtype))[None]
-            )
-
-        def build(reused: bool) -> Mixture:
-            check_rtol(self.rtol)
-            return make_mixture(
-                cast(self.data_, dtype)[None],
-                self._width()._replace(scales=column(self.scales_)),
-                kernel_name(self._kernel),
-                column(self.weights_),
-                self._space(),
-                None if self.rtol is None else float(self.rtol),
-                checked=True,
-                reused=reused,
-            )
-
-        mixture: Mixture = self._cached((dtype, self.rtol, kernel_name(self._kernel)), build)
-        return mixture
+        if self._pending is not None:
+            (torch.compiler.disable(self._settle) if is_transformed() else self._settle)()
+        if dtype != self.data_.dtype:
+            dtype = torch.promote_types(dtype, self.data_.dtype)
+        stretch, reference = self._parameters["log_stretch"], self._buffers["reference_factor"]
+        if stretch is None or reference is None:
+            return self._cached(dtype, lambda reused: self._made_density(dtype, reused))
+        if is_transformed() or self.data_.requires_grad:
+            return self._made_density(dtype, False).with_bandwidth(self._trained_bandwidth())
+        if (base := self._recall(dtype)) is None:
+            self._remember(dtype, base := fitting(self._made_density)(dtype, True))
+        if (torch.is_grad_enabled() and stretch.requires_grad) or not stretch.is_cpu:
+            return base.with_bandwidth(self._trained_bandwidth())
+        # By value, since a write through .data leaves no other trace.
+        stamp = (stretch.tolist(), id(reference), revision(reference))
+        if (known := self._recall(("trained", dtype))) is None or known[0] != stamp:
+            density = fitting(lambda: base.with_bandwidth(self._trained_bandwidth()))()
+            self._remember(("trained", dtype), known := (stamp, density, reference))
+        return known[1]
 
     def forward(self, X: Any, exclude: Any = None) -> Tensor:
         """Log densities, (..., D) -> (...); ``exclude`` names a training row to leave out of each."""
         query, shape = self._query_points(X)
         query = self._as_points(query)
-        mixture = self._mixture(query.dtype)
+        density = self._density(query.dtype)
         rows = excluded_rows(exclude, shape, self.data_)
-        query = cast(query, mixture.centres.dtype)[None]
-        return mixture.log_prob(query, None if rows is None else rows[None]).reshape(shape)
+        query = cast(query, density.dtype)[None]
+        return density.log_prob(query, None if rows is None else rows[None]).reshape(shape)
 
     def loo_log_prob(self) -> Tensor:
-        """Each training point's log density under all the other rows, (N,)."""
-        mixture = self._mixture()
-        if self.weights_ is not None and int((self.weights_ > 0).sum()) < 2:
+        """Each training row's log density without its own kernels, (N,).
+
+        Of a row with a count, one sighting is left out. Under "auto" the other kernels were shaped
+        with the row in view, so this flatters; ``p_value`` does not rely on it.
+        """
+        density, rows = self._density(), self._rows()
+        counts = 1 if rows.counts is None else rows.counts
+        if rows.masses is not None and int(((rows.masses > 0) * counts).sum()) < 2:
             raise ValueError("leaving one row out needs at least two rows of positive weight")
-        rows = torch.arange(len(self.data_), device=self.data_.device)
-        return mixture.log_prob(mixture.centres, rows[None])[0]
+        points = cast(self.data_, density.dtype)[None]
+        own = torch.arange(density.rows, device=points.device)[None]
+        if rows.counts is None:
+            return density.log_prob(points, own)[0]
+        return density.without_a_share(points, own, 1 / rows.counts.clamp_min(1))[0]
 
-    def rsample(self, n: Any = 1, generator: torch.Generator | None = None) -> Tensor:
+    def rsample(self, n: Any = 1, generator: Any = None, *, random_state: Any = None) -> Tensor:
         """Like :meth:`sample`, keeping the gradient to a trainable bandwidth."""
-        shape = sample_shape(n)
-        return self._as_samples(self._mixture().draw(shape.numel(), generator), shape)
+        shape, density = sample_shape(n), self._density()
+        generator = as_generator(generator, self.data_.device, random_state)
+        return self._as_samples(density.draw(shape.numel(), generator), shape)
 
-    def sample(self, n: Any = 1, generator: torch.Generator | None = None) -> Tensor:
-        """Draw ``n`` points, or a shape of them; the generator defaults to torch's own."""
-        with torch.no_grad():
-            return self.rsample(n, generator)
+    @torch.no_grad()
+    def sample(
+        self, n: Any = 1, generator: Any = None, *, random_state: Any = None, n_samples: Any = None
+    ) -> Tensor:
+        """Draw ``n`` points, or a shape of them; the generator defaults to torch's own.
+
+        ``random_state`` and ``n_samples`` are scikit-learn's names for the same two.
+        """
+        return self.rsample(
+            n if n_samples is None else n_samples, generator, random_state=random_state
+        )
 
     @torch.no_grad()
     def level(self, mass: Any) -> Tensor:
         """The log density whose upper level set holds ``mass``: the highest-density region's edge.
 
-        It is read off 2^15 to 2^20 seeded samples, as many as a few seconds allow.
+        It is read off 2^15 to 2^17 seeded samples, as many as a few seconds allow.
         """
-        mixture = self._mixture()
+        density = self._density()
         shares = as_float_tensor(mass, "mass", self.data_.device)
         if not ((shares > 0) & (shares < 1)).all():
             raise ValueError(f"mass must lie strictly between 0 and 1, got {mass!r}")
-
-        def ranked(_: bool) -> Tensor:
-            rows, dim = self.data_.shape
-            affordable = 2**20 if dim <= 2 else min(int(5e10 / (rows * (dim + 8))), 2**24 // dim)
-            generator = torch.Generator(self.data_.device).manual_seed(self.random_state or 0)
-            samples = mixture.draw(max(2**15, min(2**20, affordable)), generator)
-            return in_ascending_order(mixture.log_prob(samples[None])[0]).flip(0)
-
-        scores: Tensor = self._cached("levels", ranked)
+        scores = self._cached("levels", lambda _: sampled_levels(density, self._seed()))
         return scores[(shares * len(scores)).long().clamp_max(len(scores) - 1)]
+
+    def _seed(self) -> int:
+        generator = as_generator(self.random_state, torch.device("cpu"))
+        return 0 if generator is None else generator.initial_seed()
 
     def distribution(self) -> KernelDistribution:
         """This model as a ``torch.distributions.Distribution``."""
         self._require_fitted()
         return KernelDistribution(self)
-
-
-def _sample_scales(values: Any, points: Tensor) -> Tensor | None:
-    scales = one_per_row(values, "sample_scale", points)
-    if scales is not None:
-        check_scales(scales, "sample_scale")
-    return scales

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from torchdensity._kernels.lookup import KernelLike
 from torchdensity._model.mixture import batched_mixture
-from torchdensity._runtime.arguments import point_sets, query_rows
+from torchdensity._runtime.arguments import per_point, point_sets, query_rows
+from torchdensity._runtime.masks import fill_masked, masked_weights, read_mask, without_padding
 
 
 def kde_log_prob(
@@ -20,6 +21,8 @@ def kde_log_prob(
     scales: Any = None,
     exclude: Any = None,
     rtol: float | None = None,
+    mask: Any = None,
+    query_mask: Any = None,
 ) -> Tensor:
     """Log kernel density of ``data`` at ``query``, differentiable in every float argument.
 
@@ -27,7 +30,7 @@ def kde_log_prob(
 
     Args:
         query: (..., M, D). A row with NaN scores NaN.
-        data: (..., N, D).
+        data: (..., N, D). NaN or infinity in it makes its scores and their gradients NaN.
         bandwidth: a number, a (D,) vector, or a (D, D) matrix on the scale of a covariance.
         kernel: a name, or a function from radii to the unnormalised kernel.
         weights: (..., N), non-negative.
@@ -35,6 +38,8 @@ def kde_log_prob(
         scales: (..., N), each point's multiple of the bandwidth.
         exclude: (..., M), the row of ``data`` to leave out for each query.
         rtol: the allowed error in log density near the data.
+        mask: (..., N), True for the real rows of padded data. The others may hold anything.
+        query_mask: (..., M), likewise; a masked query scores 0.
 
     Returns:
         (..., M) log densities.
@@ -44,8 +49,22 @@ def kde_log_prob(
     tensor([-1.7186])
     """
     query, data = point_sets(query, data)
+    mask, query_mask = read_mask(mask, data), read_mask(query_mask, query, "query_mask")
+    if mask is not None:
+        weights = masked_weights(per_point(weights, "weights", data), mask, data.dtype)
+        # An element of the batch that is all padding has no density; it scores 0.
+        empty = ~mask.any(-1, keepdim=True)
+        weights, query_mask = weights + empty, ~empty if query_mask is None else query_mask & ~empty
+        if scales is not None:
+            scales = fill_masked(per_point(scales, "scales", data), mask, fill=1)
+        data, query_mask = (
+            without_padding(data, mask),
+            query_mask.expand(*query_mask.shape[:-1], query.shape[-2]),
+        )
+    query = without_padding(query, query_mask)
     mixture, batch = batched_mixture(
         query, data, bandwidth, kernel, weights, bandwidth_type, scales, rtol
     )
     exclude = query_rows(exclude, query, data, batch)
-    return batch.unfold(mixture.log_prob(batch.fold_queries(query, 1), exclude))
+    value = batch.unfold(mixture.log_prob(batch.fold_queries(query, 1), exclude))
+    return fill_masked(value, query_mask)
