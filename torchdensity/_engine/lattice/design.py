@@ -1,4 +1,4 @@
-"""How fine a lattice must be for a tolerance, and where one is worth putting."""
+"""How fine a lattice must be for a tolerance, and what its work costs."""
 
 import functools
 import math
@@ -11,41 +11,49 @@ Array = np.ndarray
 
 # A query is certified if its sum is at most this many nats below the total weight.
 DEPTH = 30.0
-MAX_NODES = 2**25
+# Lower values lie far under what is certified, and their products would be slow subnormals.
+FAINTEST_SINGLE, FAINTEST = 1e-22, 1e-30
+WIDEST_WINDOW = 112
 _END_VARIANCES = (0.01, 0.025, 0.05, 0.1, 0.16, 0.25)
-_COVERED_SHARES = (1.0, 0.998, 0.99, 0.97, 0.9, 0.7, 0.4, 0.2, 0.08)
-_MARGIN = 6.0
 
 
 class Stencil(NamedTuple):
-    """All lengths are in bandwidths."""
+    """Lengths are in widths of the narrowest kernel on the lattice."""
 
-    variance: float  # of the spreading and gathering windows
+    variance: float  # of the gathering window, and the least of a spreading one
     spacing: float
-    width: int  # nodes in a window, along each axis
-    reach: float  # points farther than this cannot matter to a certified query
+    reach: float  # in its own widths, a kernel farther than this cannot matter to a certified query
+    near: float  # deviations at which a window may be cut, for a close pair
+    far: float  # and for the farthest
+
+    def width(self, window: float, kernel: float) -> int:
+        """Nodes along each axis of a window, given its variance and the kernel's.
+
+        For a pair u apart, the window's share sits u * window / kernel off centre.
+        """
+        deviation, drift = math.sqrt(window * (1 - window / kernel)), window / math.sqrt(kernel)
+        half = max(
+            self.near * deviation + 2 * drift, self.far * deviation + math.sqrt(2 * DEPTH) * drift
+        )
+        return math.ceil(2 * half / self.spacing)
 
 
 @functools.cache
-def stencils(dim: int, error: float, tail_error: float) -> list[Stencil]:
+def stencils(dim: int, error: float, tail_error: float, derivatives: bool) -> list[Stencil]:
     """Choices from fine lattices with narrow windows to coarse ones with wide windows.
 
     Summing a Gaussian of deviation s on a lattice errs by 2 exp(-2 (pi s / spacing)^2), twice for
-    each axis. For a pair u apart, the window's share sits a * u off centre, and its tail is cut.
+    each axis. A window's second derivative magnifies its errors by one over its variance.
     """
-    aliasing, farthest = math.log(4 * dim / error), math.sqrt(2 * DEPTH)
-    near, far = (
-        -NormalDist().inv_cdf(share) for share in (error / (8 * dim), (error + tail_error) / 4)
-    )
-    reach = math.sqrt(2 * (DEPTH + math.log(4 * dim / error)))
-    out = []
+    choices = []
     for a in _END_VARIANCES:
-        deviation = math.sqrt(a * (1 - a))
+        own, tail = (share * 4 * a if derivatives else share for share in (error, tail_error))
+        aliasing = math.log(4 * dim / own)
         # With both ends summed at once, the two lattices' errors can also cancel each other's phase.
         spacing = math.pi * math.sqrt(2 * min(a * (1 - a), 2 * a * (1 - 2 * a)) / aliasing)
-        half = max(near * deviation + 2 * a, far * deviation + farthest * a)
-        out.append(Stencil(a, spacing, math.ceil(2 * half / spacing), reach))
-    return out
+        near, far = (-NormalDist().inv_cdf(share) for share in (own / (8 * dim), (own + tail) / 4))
+        choices.append(Stencil(a, spacing, math.sqrt(2 * (DEPTH + aliasing)), near, far))
+    return choices
 
 
 class Speeds(NamedTuple):
@@ -57,64 +65,12 @@ class Speeds(NamedTuple):
     node: float  # smoothing one node along one axis
     sort: float  # placing one point in tiles
     fixed: float
+    most_nodes: int = 2**25  # for float64; twice as many for float32 where the loops keep that type
+    lanes: int = 1  # a window's last axis costs as much as the next multiple of this
 
 
 SPEEDS = {
-    "numba": Speeds(pair=7e-11, tap=1.5e-10, point=8e-9, node=8e-9, sort=5e-8, fixed=1e-3),
+    "numba": Speeds(1e-10, 5e-11, 8e-9, 8e-10, 5e-8, 1e-3, most_nodes=2**26, lanes=8),
     "torch": Speeds(pair=3e-9, tap=4e-9, point=1e-7, node=8e-9, sort=1e-6, fixed=1e-3),
     "cuda": Speeds(pair=5e-13, tap=3e-11, point=1e-9, node=5e-11, sort=5e-9, fixed=2e-3),
 }
-
-
-class Site(NamedTuple):
-    """Boxes (2, D), in bandwidths from the caller's origin."""
-
-    stencil: Stencil
-    certified: Array  # queries in here see every point that matters to them
-    covered: Array  # points in here are spread
-
-
-def _pairs_within_reach(queries: Array, points: Array, reach: float) -> Array:
-    """For each sampled query, the share of the points that the exact path would visit."""
-    r2 = sum((q[:, None] - x) ** 2 for q, x in zip(queries.T, points.T, strict=True))
-    return np.mean(r2 < reach**2, axis=1)
-
-
-def choose_site(
-    queries: Array,
-    points: Array,
-    extent: Array,
-    counts: tuple[int, int],
-    choices: list[Stencil],
-    speeds: Speeds,
-) -> Site | None:
-    """The lattice that saves the most time, judged from samples; None if none saves any.
-
-    Candidate boxes grow around a central query, so outliers and heavy tails are simply left out.
-    """
-    (count, total), dim = counts, queries.shape[1]
-    visited = _pairs_within_reach(queries[:128], points[:256], choices[0].reach - 2).mean()
-    exact_query = (total * visited + 500 * dim) * speeds.pair + speeds.sort
-    middle = queries[np.abs(queries - np.median(queries, 0)).max(1).argmin()]
-    ordered = queries[np.argsort(np.abs(queries - middle).max(1))]
-    whole = extent + np.array([[-_MARGIN], [_MARGIN]])
-    boxes = [whole]
-    for share in _COVERED_SHARES:
-        inner = ordered[: math.ceil(share * len(ordered))]
-        boxes.append(np.clip([inner.min(0) - _MARGIN, inner.max(0) + _MARGIN], *whole))
-
-    best, saving = None, 0.0
-    for box in boxes:
-        served = ((queries >= box[0]) & (queries <= box[1])).all(1).mean()
-        # The exact path has to sort all the points as soon as it gets more than a few queries.
-        gain = served * count * exact_query + total * speeds.sort * (box is whole and served > 0.99)
-        covered = np.clip(box + np.array([[-1], [1]]) * choices[0].reach, *whole)
-        for stencil in choices:
-            nodes = math.prod(
-                ((covered[1] - covered[0]) / stencil.spacing + stencil.width + 4).tolist()
-            )
-            each = stencil.width**dim * speeds.tap + speeds.point
-            cost = speeds.fixed + nodes * dim * speeds.node + (total + count * served) * each
-            if nodes <= MAX_NODES and gain - cost > saving:
-                best, saving = Site(stencil, box, covered), gain - cost
-    return best

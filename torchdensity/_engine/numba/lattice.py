@@ -1,254 +1,175 @@
-"""Spreading onto a lattice and gathering from it in Numba; the lanes run along the last axis."""
+"""Launching the Numba loops that spread onto a lattice, smooth it and gather from it."""
 
 import functools
 import math
 import threading
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchdensity._engine.lattice.design import Array
-from torchdensity._engine.lattice.lattice import SPARE_NODES, Placement
-from torchdensity._engine.numba.lanes import (
-    choose,
-    exp,
-    lane_sum,
-    load_some,
-    pointer,
-    store,
-    widened,
-)
+from torchdensity._engine.lattice.lattice import Placement
+from torchdensity._engine.numba import lattice_loops as loops
+from torchdensity._engine.numba.lanes import LANE_BYTES
 from torchdensity._engine.problem import Cloud
-from torchdensity._runtime.compiling import Jit, entry, inner, specialise
 from torchdensity._runtime.tensors import as_array
 from torchdensity._runtime.threads import run_in_chunks
 
-_LONGEST_WINDOW = 64
-_PRIVATE_BYTES = 2**29
-# A larger lattice outgrows the cache, so its points are visited in order of position.
-_CACHED_NODES = 2**19
-# Replaced in each variant.
-_DIM = _LANES = 0
-_MOMENTS = False
+COMPILED = True
+VARIANTS = [(1,), (2,), (3,)]
+# A larger lattice outgrows the cache, so its points are visited brick by brick.
+_CACHED_NODES = {1: 2**20, 2: 2**19, 3: 2**16}
+_BRICK_SHIFT = {1: 12, 2: 6, 3: 4}
+_NO_ORDER = np.empty(0, np.int32)
 
 
-@entry
-def _extent(x: Jit, out: Jit) -> None:
-    for d in range(x.shape[1]):
-        low = high = other_low = other_high = x[0, d]
-        for i in range(len(x) // 2 + 1):
-            a, b = x[i, d], x[len(x) - 1 - i, d]
-            low, high = choose(a < low, a, low), choose(a > high, a, high)
-            other_low, other_high = (
-                choose(b < other_low, b, other_low),
-                choose(b > other_high, b, other_high),
-            )
-        out[0, d], out[1, d] = min(low, other_low), max(high, other_high)
+class _Points(NamedTuple):
+    x: Array
+    residual: Array
+    frame: Array
+    corner: Array  # work space
+
+
+def _placed(place: Placement, cloud: Cloud) -> tuple[_Points, float]:
+    """The points, and rough seconds for all their windows."""
+    x, has_residual = as_array(cloud.coords)[0], cloud.residual is not None
+    frame = np.concatenate([*place[:3], *place.box, place.shape, [has_residual]], dtype=np.float64)
+    residual = x if cloud.residual is None else as_array(cloud.residual)[0]
+    return _Points(x, residual, frame, _NO_ORDER), len(x) * (
+        1e-8 + 1e-10 * place.width ** x.shape[1]
+    )
+
+
+def _for_thread(points: _Points) -> tuple[_Points, Array]:
+    work = np.arange(loops.WORK_SIZE, dtype=points.x.dtype)
+    return points._replace(corner=np.empty(32, np.intp)), work
+
+
+def _three_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return (1,) * (3 - len(shape)) + shape
 
 
 def extent(points: Cloud) -> Array:
-    out = np.empty((2, points.coords.shape[2]))
-    _extent(as_array(points.coords)[0], out)
-    return out
+    x = as_array(points.coords)[0]
+    lanes = np.tile(x[0], (2, LANE_BYTES // x.itemsize))
+    loops.find_extent(x, lanes)
+    low, high = lanes.reshape(2, -1, x.shape[1])
+    return np.array([low.min(0), high.max(0)], np.float64)
 
 
-def _locate(x: Jit, residual: Jit, i: int, frame: Jit, width: int, offsets: Jit) -> int:
-    """The flat index of the point's window, or -1 off the lattice; also its first offset on each axis."""
-    node = 0
-    for d in range(_DIM):
-        at = x[i * _DIM + d] - frame[d]
-        if frame[6 * _DIM]:
-            at += residual[i * _DIM + d]
-        at = at * frame[_DIM + d] + frame[2 * _DIM + d]
-        if not frame[3 * _DIM + d] <= at <= frame[4 * _DIM + d]:
-            return -1
-        first = int(at + (1 - width / 2))
-        offsets[d] = first - at
-        node = node * int(frame[5 * _DIM + d]) + first
-    return node
-
-
-def _neighbourhoods(
-    x: Jit, residual: Jit, frame: Jit, width: int, work: Jit, out: Jit, first: int, last: int
-) -> None:
-    for i in range(first, last):
-        at = (pointer(x, 0), pointer(residual, 0), i, pointer(frame, 0), width, pointer(work, 0))
-        out[i] = _locate(*at) >> 10
-
-
-def _spread(
-    x: Jit,
-    residual: Jit,
-    order: Jit,
-    weights: Jit,
-    frame: Jit,
-    width: int,
-    decay: float,
-    values: Jit,
-    work: Jit,
-    first: int,
-    last: int,
-) -> None:
-    taps, offsets, windows = (
-        load_some(pointer(work, 0), 0, _LANES),
-        pointer(work, _LONGEST_WINDOW),
-        pointer(work, 2 * _LONGEST_WINDOW),
-    )
-    row = int(frame[6 * _DIM - 1])
-    plane = row * int(frame[6 * _DIM - 2])
-    for turn in range(first, last):
-        i = order[turn] if order.size else turn
-        node = _locate(pointer(x, 0), pointer(residual, 0), i, pointer(frame, 0), width, offsets)
-        if node < 0:
-            continue
-        for d in range(_DIM - 1):
-            u = taps + offsets[d]
-            store(windows, d * _LANES, exp(u * u * -decay))
-        u = taps + offsets[_DIM - 1]
-        window = exp(u * u * -decay)
-        wide = widened(window * weights[i] if weights.size else window)
-        for a in range(width if _DIM == 3 else 1):
-            outer = wide * windows[a] if _DIM == 3 else wide
-            for b in range(width if _DIM > 1 else 1):
-                term = outer * windows[(_DIM - 2) * _LANES + b] if _DIM > 1 else outer
-                line = pointer(values, node + a * plane + b * row)
-                store(line, 0, load_some(line, 0, _LANES) + term)
-
-
-def _gather(
-    x: Jit,
-    residual: Jit,
-    frame: Jit,
-    width: int,
-    shape: Jit,
-    values: Jit,
-    out: Jit,
-    work: Jit,
-    first: int,
-    last: int,
-) -> None:
-    decay, slope, curvature = shape
-    taps, offsets, windows = (
-        load_some(pointer(work, 0), 0, _LANES),
-        pointer(work, _LONGEST_WINDOW),
-        pointer(work, 2 * _LONGEST_WINDOW),
-    )
-    row, zero, inner_axis = int(frame[6 * _DIM - 1]), taps * 0.0, 3 * (_DIM - 2) * _LANES
-    plane = row * int(frame[6 * _DIM - 2])
-    for i in range(first, last):
-        sums = pointer(out, i * (1 + 2 * _DIM * _MOMENTS))
-        node = _locate(pointer(x, 0), pointer(residual, 0), i, pointer(frame, 0), width, offsets)
-        if node < 0:
-            for column in range(1 + 2 * _DIM * _MOMENTS):
-                sums[column] = 0
-            continue
-        for d in range(_DIM - 1):
-            u = taps + offsets[d]
-            window = exp(u * u * -decay)
-            store(windows, 3 * d * _LANES, window)
-            if _MOMENTS:
-                u = u * slope
-                store(windows, (3 * d + 1) * _LANES, window * u)
-                store(windows, (3 * d + 2) * _LANES, window * (u * u + curvature))
-        total = outer_first = outer_second = inner_first = inner_second = zero
-        for a in range(width if _DIM == 3 else 1):
-            plain = once = twice = zero
-            for b in range(width if _DIM > 1 else 1):
-                line = load_some(pointer(values, node), a * plane + b * row, _LANES)
-                plain += line * windows[inner_axis + b] if _DIM > 1 else line
-                if _MOMENTS and _DIM > 1:
-                    once += line * windows[inner_axis + _LANES + b]
-                    twice += line * windows[inner_axis + 2 * _LANES + b]
-            weight = windows[a] if _DIM == 3 else np.float32(1)
-            total += plain * weight
-            inner_first, inner_second = inner_first + once * weight, inner_second + twice * weight
-            if _MOMENTS and _DIM == 3:
-                outer_first += plain * windows[_LANES + a]
-                outer_second += plain * windows[2 * _LANES + a]
-        u = taps + offsets[_DIM - 1]
-        window = exp(u * u * -decay)
-        sums[0] = lane_sum(total * window)
-        if _MOMENTS:
-            u = u * slope
-            sums[_DIM], sums[2 * _DIM] = (
-                lane_sum(total * window * u),
-                lane_sum(total * window * (u * u + curvature)),
-            )
-            if _DIM > 1:
-                sums[_DIM - 1], sums[2 * _DIM - 1] = (
-                    lane_sum(inner_first * window),
-                    lane_sum(inner_second * window),
-                )
-            if _DIM == 3:
-                sums[1], sums[4] = lane_sum(outer_first * window), lane_sum(outer_second * window)
-
-
-@functools.cache
-def _variant(loop: Jit, dim: int, lanes: int, moments: bool) -> Jit:
-    scope = {"_DIM": dim, "_LANES": lanes, "_MOMENTS": moments}
-    locate = inner(specialise(_locate, **scope))
-    return entry(specialise(loop, **scope, _locate=locate), f"{dim}_{lanes}_{int(moments)}")
-
-
-def _lanes(width: int, itemsize: int) -> int:
-    """Whole 32-byte vectors: the compiler shuffles a part of one in and out at every step."""
-    step = min(32 // itemsize, SPARE_NODES)
-    return -(-width // step) * step
-
-
-def _inputs(place: Placement, cloud: Cloud) -> tuple[Array, Array, Array, float]:
-    """Coordinates, residuals, the placement as one array, and rough seconds per point."""
-    x = as_array(cloud.coords)[0]
-    frame = np.concatenate(
-        [*place[:3], *place.box, place.shape, [cloud.residual is not None]], dtype=np.float64
-    )
-    residual = x if cloud.residual is None else as_array(cloud.residual)[0]
-    return x, residual, frame, 1e-8 + 3e-10 * place.width ** x.shape[1]
-
-
-def _visiting_order(place: Placement, x: Array, residual: Array, frame: Array) -> Array:
-    """Empty for the order given."""
-    if x.shape[1] < 3 or math.prod(place.shape) < _CACHED_NODES:
-        return np.empty(0, np.intp)
-    loop, keys = _variant(_neighbourhoods, 3, 0, False), np.empty(len(x), np.uint16)
-    run_in_chunks(
-        lambda *span: loop(x, residual, frame, place.width, np.empty(3, x.dtype), keys, *span),
-        len(x),
-        len(x) * 1e-8,
-    )
-    return keys.argsort(kind="stable")
-
-
-def spread(place: Placement, points: Cloud, weights: Tensor | None) -> Tensor:
-    x, residual, frame, seconds = _inputs(place, points)
-    order = _visiting_order(place, x, residual, frame)
-    loop = _variant(_spread, x.shape[1], _lanes(place.width, 8), False)
-    each = np.empty(0, x.dtype) if weights is None else as_array(weights)
-    # Each thread fills a lattice of its own, as far as memory allows.
-    nodes, private = math.prod(place.shape), dict[int, Array]()
-    threads = max(1, min(_PRIVATE_BYTES // (8 * nodes), int(len(x) * seconds / (4e-9 * nodes))))
+def _by_brick(place: Placement, points: _Points) -> tuple[int, Array, Array]:
+    """The log of a brick's side; the points in order of brick; where each brick's start."""
+    count, dim = points.x.shape
+    shift = max(_BRICK_SHIFT[dim], (place.width - 1).bit_length())
+    bricks = (np.array(place.shape) >> (shift + 1)) + 1
+    find, keys = loops.variant(loops.find_bricks, dim, points.x.itemsize), np.empty(count, np.int32)
 
     def run(first: int, last: int) -> None:
+        own, work = _for_thread(points)
+        find(own, place.width, shift, bricks, keys, work, first, last)
+
+    run_in_chunks(run, count, count * 6e-9)
+    starts, order = np.zeros(8**dim * bricks.prod() + 3, np.int32), np.empty(count, np.int32)
+    loops.sort_by_key(keys, starts, order)
+    return shift, order, starts[: -2 : 4**dim].astype(np.intp)
+
+
+def spread(place: Placement, cloud: Cloud, weights: Tensor | None, decays: Tensor | None) -> Tensor:
+    points, seconds = _placed(place, cloud)
+    (count, dim), dtype, nodes = points.x.shape, points.x.dtype, math.prod(place.shape)
+    loop, private = loops.variant(loops.spread_bricks, dim, dtype.itemsize), dict[int, Array]()
+    windows = (
+        np.empty(0, dtype) if weights is None else as_array(weights),
+        np.full(1, place.decay, dtype) if decays is None else as_array(decays),
+        place.width,
+    )
+
+    def fill(
+        order: Array, starts: Array, shift: int, brick: tuple[int, ...], values: Array
+    ) -> None:
         if (thread := threading.get_ident()) not in private:
-            private[thread] = np.zeros(place.shape)
-        work = np.arange(8 * _LONGEST_WINDOW, dtype=x.dtype)
-        values = private[thread].ravel()
-        loop(x, residual, order, each, frame, place.width, place.decay, values, work, first, last)
+            size = math.prod(brick)
+            memory = np.zeros(size + 8)
+            private[thread] = memory[-memory.ctypes.data % 64 // 8 :][:size].reshape(
+                _three_axes(brick)
+            )
+        own, work = _for_thread(points)
+        loop(own, order, starts, *windows, shift, private[thread], values, work, 0, len(starts) - 1)
 
-    run_in_chunks(run, len(x), len(x) * seconds, threads)
-    return functools.reduce(Tensor.add_, map(torch.from_numpy, private.values()))
+    if nodes <= _CACHED_NODES[dim]:
+        # Each thread fills a lattice of its own.
+        nothing, threads = np.empty((0, 0, 0), dtype), max(1, int(seconds / (4e-9 * nodes)))
+        run_in_chunks(
+            lambda *span: fill(_NO_ORDER, np.array(span), 40, place.shape, nothing),
+            count,
+            seconds,
+            threads,
+        )
+        total = functools.reduce(np.add, private.values())
+        return torch.from_numpy(total.astype(dtype, copy=False).reshape(place.shape))
+    shift, order, starts = _by_brick(place, points)
+    side, values = 2**shift + place.width - 1, np.zeros(_three_axes(place.shape), dtype)
+    brick, each = (
+        (*[side] * (dim - 1), 2**shift + -(-place.width // 8) * 8),
+        (len(starts) - 1) >> dim,
+    )
+    for colour in range(2**dim):
+        own = np.unique(starts[colour * each : (colour + 1) * each + 1])
+        run_in_chunks(
+            lambda first, last, own=own: fill(order, own[first : last + 1], shift, brick, values),  # type: ignore[misc]
+            len(own) - 1,
+            seconds * (own[-1] - own[0]) / count + len(own) * side**dim * 3e-10,
+        )
+    return torch.from_numpy(values.reshape(place.shape))
 
 
-def gather(place: Placement, values: Tensor, queries: Cloud, moments: bool) -> Tensor:
-    x, residual, frame, seconds = _inputs(place, queries)
-    lanes = _lanes(place.width, x.itemsize)
-    loop, flat = _variant(_gather, x.shape[1], lanes, moments), as_array(values).ravel()
-    out = np.empty((len(x), 1 + 2 * x.shape[1] * moments), x.dtype)
+def smooth(values: Tensor, taps: Array) -> Tensor:
+    array, width = as_array(values), LANE_BYTES // values.element_size()
+    taps = taps.astype(array.dtype)
+
+    def along(axis: int) -> None:
+        lines = array.reshape(math.prod(array.shape[:axis]), array.shape[axis], -1)
+        outer, length, inner = lines.shape
+        size = (length + len(taps)) * (width if inner > 1 else 1) + 4 * width
+        run_in_chunks(
+            lambda *span: loops.smooth_lines(lines, taps, np.zeros(size, array.dtype), *span),
+            outer * -(-inner // width),
+            array.nbytes * (10 + len(taps)) * 5e-12,
+        )
+
+    for axis in reversed(range(array.ndim)):
+        along(axis)
+    return torch.from_numpy(array)
+
+
+def gather(
+    place: Placement, values: Tensor, queries: Cloud, moments: bool, onto: Tensor | None
+) -> Tensor:
+    points, seconds = _placed(place, queries)
+    (count, dim), dtype, order = points.x.shape, points.x.dtype, _NO_ORDER
+    if dim > 1 and values.numel() > 4 * _CACHED_NODES[dim] and count * 2000 > values.numel():
+        order = _by_brick(place, points)[1]
+    loop = loops.variant(loops.gather_points, dim, dtype.itemsize, moments)
+    lattice, shape = as_array(values).reshape(_three_axes(place.shape)), tuple(place[-3:])
+    out = np.empty((count, 1 + 2 * dim * moments), dtype) if onto is None else onto.numpy()
 
     def run(first: int, last: int) -> None:
-        work = np.arange(8 * _LONGEST_WINDOW, dtype=x.dtype)
-        loop(x, residual, frame, place.width, tuple(place[-3:]), flat, out, work, first, last)
+        own, work = _for_thread(points)
+        loop(own, order, place.width, shape, lattice, onto is None, out, work, first, last)
 
-    run_in_chunks(run, len(x), len(x) * seconds)
+    run_in_chunks(run, count, seconds)
     return torch.from_numpy(out)
+
+
+def rehearse(dtype: torch.dtype, dim: int) -> None:
+    cloud, ones = Cloud(torch.zeros(1, 1, dim, dtype=dtype)), np.ones(dim)
+    place = Placement(
+        ones, ones, 4 * ones, np.array([ones, 5 * ones]), (24,) * dim, 2, 1.0, 1.0, 1.0
+    )
+    extent(cloud)
+    _by_brick(place, _placed(place, cloud)[0])
+    values = smooth(spread(place, cloud, None, None), np.ones(1))
+    for moments in (False, True):
+        gather(place, values, cloud, moments, None)
