@@ -21,19 +21,32 @@ def relative_log_weights(weights: Tensor, dtype: torch.dtype) -> Tensor:
     return cast(logs - logs.detach().amax(-1, keepdim=True).nan_to_num(0.0, 0.0, 0.0), dtype)
 
 
-def on_own_axes(query: Tensor, data: Tensor, bandwidth: Bandwidth) -> tuple[Tensor, Tensor, Tensor]:
-    """Both sets of points and the widths (B, 1) or (B, D), on axes along which the kernel lies.
+class OwnAxes:
+    """The axes along which a kernel lies: ``data`` on them, its ``widths``, and the map for queries.
 
-    Turning rounds positions, so the points stay in the widest type unless that is seen to be harmless.
+    Turning rounds positions, so points stay in the widest type unless that is seen to be harmless.
     """
-    if not bandwidth.is_matrix:
-        return query, data, bandwidth.factor
-    dtype, centre = data.dtype, data.detach().median(1, keepdim=True).values.to(bandwidth.factor)
-    query, data = bandwidth.whiten(query - centre), bandwidth.whiten(data - centre)
-    readable = data.is_cpu and not is_transformed()
-    if readable and data.detach().norm(dim=2).max() < safe_range(TOLERANCE[dtype], dtype):
-        query, data = cast(query, dtype), cast(data, dtype)
-    return query, data, data.new_ones(len(data), 1)
+
+    def __init__(self, data: Tensor, bandwidth: Bandwidth) -> None:
+        self.bandwidth, self.data, self.widths = bandwidth, data, bandwidth.factor
+        if bandwidth.is_matrix:
+            self.centre = data.detach().median(1, keepdim=True).values.to(bandwidth.factor)
+            self.data, self.widths = (
+                bandwidth.whiten(data - self.centre),
+                data.new_ones(len(data), 1),
+            )
+            limit = safe_range(TOLERANCE[data.dtype], data.dtype)
+            if (
+                data.is_cpu
+                and not is_transformed()
+                and self.data.detach().norm(dim=2).max() < limit
+            ):
+                self.data = cast(self.data, data.dtype)
+
+    def __call__(self, query: Tensor) -> Tensor:
+        if not self.bandwidth.is_matrix:
+            return query
+        return cast(self.bandwidth.whiten(query - self.centre), self.data.dtype)
 
 
 def row_numbers(data: Tensor) -> Tensor:

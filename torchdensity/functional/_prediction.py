@@ -10,8 +10,8 @@ from torchdensity._engine.mean_job import Terms
 from torchdensity._kernels.lookup import KernelLike, kernel_name
 from torchdensity._model.bandwidth import Bandwidth, bandwidth_factor, read_bandwidth
 from torchdensity._model.smoothing import (
+    OwnAxes,
     log_posterior,
-    on_own_axes,
     relative_log_weights,
     row_numbers,
 )
@@ -181,13 +181,12 @@ def _read(
     factor, axes = bandwidth_factor(bandwidth, kind), 2 if kind == "full" else 1
     batch = Batch(query, (data, 2), (carried, 2), (factor, axes), (weights, 1))
     rows = query_rows(exclude, query, data, batch)
-    query, data, widths = on_own_axes(
-        batch.fold_queries(query, 1), batch.fold(data, 2), Bandwidth(kind, batch.fold(factor, axes))
-    )
+    own = OwnAxes(batch.fold(data, 2), Bandwidth(kind, batch.fold(factor, axes)))
+    data = own.data
     terms = Terms(
-        query,
+        own(batch.fold_queries(query, 1)),
         data,
-        widths,
+        own.widths,
         log_weights=None
         if weights is None
         else relative_log_weights(batch.fold(weights, 1), data.dtype),
