@@ -266,3 +266,12 @@ def test_an_exported_program_loads_in_a_fresh_process(tmp_path):
     )
     printed = subprocess.check_output([sys.executable, "-c", code, tmp_path / "kde.pt2"])
     assert float(printed) == pytest.approx(-1.268641)
+
+
+def test_a_subclass_may_register_its_argument_as_a_module():
+    class Encoded(td.KernelDensity):
+        def __init__(self, encoder):
+            super().__init__(1.0)
+            self.encoder = encoder
+
+    assert len(list(Encoded(nn.Linear(2, 2)).parameters())) == 2

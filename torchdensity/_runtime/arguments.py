@@ -78,6 +78,7 @@ def point_sets(
     query: Any, data: Any, names: tuple[str, str] = ("query", "data")
 ) -> tuple[Tensor, Tensor]:
     """Two sets of points (..., N, D), on one device and in one float type; tables match by label."""
+    device: torch.device | None
     if isinstance(data, Tensor):
         device = data.device
         if isinstance(query, Tensor) and query.device != device:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 _DEEPEST_LIST = 32
 _TIMES = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
+_NUMBERS = (numbers.Real, decimal.Decimal, np.bool_)
 _TIME_CURE = (
     "convert them to numbers in a unit of your choice, such as days since a fixed date: "
     "(t - start) / timedelta(days=1)"
@@ -39,9 +40,8 @@ def is_missing(value: Any) -> bool:
 
 
 def is_number_type(kind: type) -> bool:
-    return (
-        issubclass(kind, numbers.Real | decimal.Decimal | np.bool_) and kind is not np.timedelta64
-    )
+    # NumPy counts a duration as an integer.
+    return not issubclass(kind, _TIMES) and issubclass(kind, _NUMBERS)
 
 
 def _unit_of(values: Any) -> Any:
@@ -81,7 +81,8 @@ def unwrapped(values: Any, name: str) -> Any:
         return values.data
     if values.dtype.kind in "mM":
         return np.where(values.mask, values.dtype.type("NaT"), values.data)
-    return np.where(values.mask, np.nan if values.dtype.kind in "fiub" else None, values.data)
+    gap: Any = np.nan if values.dtype.kind in "fiub" else None
+    return np.where(values.mask, gap, values.data)
 
 
 def plain_array(values: Any, name: str, dtype: Any = None) -> np.ndarray:

@@ -11,7 +11,7 @@ from torchdensity.binning.axes import narrowest_width
 
 class _Sample(NamedTuple):
     values: np.ndarray
-    count: int
+    size: int
     least: float
     span: float
 
@@ -24,7 +24,7 @@ def _quartile_gap(sample: _Sample) -> float:
     ordered = np.sort(sample.values)  # With vector instructions, quicker than selecting.
 
     def quantile(share: float) -> float:
-        rank, fraction = divmod(share * (sample.count - 1), 1)
+        rank, fraction = divmod(share * (sample.size - 1), 1)
         below, above = ordered[int(rank) : int(rank) + 2].tolist()
         return below + fraction * (above - below)
 
@@ -32,28 +32,28 @@ def _quartile_gap(sample: _Sample) -> float:
 
 
 def _sqrt(sample: _Sample) -> float:
-    return sample.span / math.sqrt(sample.count)
+    return sample.span / math.sqrt(sample.size)
 
 
 def _sturges(sample: _Sample) -> float:
-    return sample.span / (math.log2(sample.count) + 1)
+    return sample.span / (math.log2(sample.size) + 1)
 
 
 def _rice(sample: _Sample) -> float:
-    return sample.span / (2 * sample.count ** (1 / 3))
+    return sample.span / (2 * sample.size ** (1 / 3))
 
 
 def _scott(sample: _Sample) -> float:
     spread = sample.span * float(sample.unit().std())
-    return (24 * math.sqrt(math.pi) / sample.count) ** (1 / 3) * spread
+    return (24 * math.sqrt(math.pi) / sample.size) ** (1 / 3) * spread
 
 
 def _freedman_diaconis(sample: _Sample) -> float:
-    return 2 * _quartile_gap(sample) * sample.count ** (-1 / 3)
+    return 2 * _quartile_gap(sample) * sample.size ** (-1 / 3)
 
 
 def _doane(sample: _Sample) -> float:
-    count, unit = sample.count, sample.unit()
+    count, unit = sample.size, sample.unit()
     if count < 3:
         return 0.0
     standard = (unit - unit.mean()) / unit.std()
@@ -69,7 +69,7 @@ def _auto(sample: _Sample) -> float:
 
 def _stone(sample: _Sample, low: float, high: float) -> float:
     """The width with the least cross-validated squared error."""
-    count, ordered = sample.count, np.sort(sample.values).astype(np.float64, copy=False)
+    count, ordered = sample.size, np.sort(sample.values).astype(np.float64, copy=False)
 
     def risk(bins: int) -> float:
         below = ordered.searchsorted(np.arange(bins + 1) * ((high - low) / bins) + low)

@@ -81,7 +81,9 @@ def _run(
     count = len(call["inputs"])
     model = _rebuilt(call, description, tensors[count:])
     inputs = dict(zip(call["inputs"], tensors, strict=False))
-    parameters = {count + call["state"].index(name): p for name, p in model.named_parameters()}
+    parameters: dict[int, Tensor] = {
+        count + call["state"].index(name): p for name, p in model.named_parameters()
+    }
     return getattr(model, call["verb"])(**inputs, **call["options"]), parameters
 
 

@@ -44,22 +44,23 @@ def map_tensors(change: Callable[[str, Tensor], Any], value: Any, path: str) -> 
     return value
 
 
+def _in_range(tensor: Tensor, dtype: torch.dtype) -> bool:
+    """Whether the float type can hold the tensor's largest finite value."""
+    if tensor.is_meta or tensor.numel() == 0:
+        return True
+    largest, limits = float(tensor.nan_to_num(0, 0, 0).abs().max()), torch.finfo(dtype)
+    return largest == 0 or limits.tiny <= largest <= limits.max
+
+
 def on_device(tensor: Tensor, device: torch.device, name: str) -> Tensor:
     """In its own type, unless that is float64 and the device has none."""
     if tensor.dtype != torch.float64 or widest_float(device) == torch.float64:
         return tensor.to(device)
-    single = tensor.float()
-    if _overflowed(tensor, single) or (tensor.any() and not single.any()):
+    if not _in_range(tensor, torch.float32):
         raise ValueError(
             f"{device} has no float64, and {name} is beyond float32's range; rescale it"
         )
-    return single.to(device)
-
-
-def _overflowed(before: Tensor, after: Tensor) -> bool:
-    if after.is_meta or after.element_size() >= before.element_size():
-        return False
-    return bool(after.isinf().sum().cpu() > before.isinf().sum().cpu())
+    return tensor.float().to(device)
 
 
 class Fitted(Settings):
@@ -182,16 +183,15 @@ class Fitted(Settings):
             if tensor.dtype == torch.float64 != widest_float(device):
                 tensor = on_device(tensor, device, path)
             dtype = fn(tensor.new_empty(0)).dtype
-            rounds = dtype != tensor.dtype and not (
-                tensor.is_floating_point() and dtype.itemsize > tensor.itemsize
-            )
-            if not rounds:
+            if dtype == tensor.dtype:
                 return fn(tensor)
-            if path.partition(".")[0] in self._rounded and not _overflowed(
-                tensor, result := fn(tensor)
-            ):
-                return result
-            return tensor.to(device)
+            widens = dtype.itemsize > tensor.itemsize
+            rounds = path.partition(".")[0] in self._rounded and _in_range(tensor, dtype)
+            return (
+                fn(tensor)
+                if tensor.is_floating_point() and (widens or rounds)
+                else tensor.to(device)
+            )
 
         state = {
             n: map_tensors(follow, v, n) for n, v in self.__dict__.items() if n in self._tensors

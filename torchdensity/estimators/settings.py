@@ -1,6 +1,5 @@
 """An estimator's constructor arguments, and scikit-learn's conventions, which need no scikit-learn."""
 
-import copy
 import functools
 import inspect
 import sys
@@ -26,7 +25,8 @@ class NotFittedError(ValueError, AttributeError):
     def __new__(cls, *args: Any) -> Self:
         # Whoever catches scikit-learn's has imported it, so we never have to.
         theirs = getattr(sys.modules.get("sklearn.exceptions"), "NotFittedError", None)
-        return super().__new__(cls if theirs is None else _joined(cls, theirs), *args)
+        kind: Any = cls
+        return super().__new__(kind if theirs is None else _joined(kind, theirs), *args)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return NotFittedError, self.args
@@ -144,7 +144,7 @@ class Settings(nn.Module):
         return self
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in self._parameter_defaults():
+        if name in self.__dict__ and name in self._parameter_defaults():
             self.__dict__[name] = value
         else:
             super().__setattr__(name, value)
@@ -160,7 +160,7 @@ class Settings(nn.Module):
         parameters = self.get_params(deep=False)
         fresh = type(self)(**{name: clone(v, safe=False) for name, v in parameters.items()})
         if self._requests:
-            fresh._requests = copy.copy(self._requests)
+            fresh._requests = self._requests
         return fresh
 
     def __sklearn_tags__(self) -> Any:
