@@ -16,12 +16,16 @@ if TYPE_CHECKING:
     from torchdensity._runtime.progress import ConvergenceWarning as ConvergenceWarning
     from torchdensity._selection.rules import DegenerateDataWarning as DegenerateDataWarning
     from torchdensity.estimators.base import NotFittedError as NotFittedError
+    from torchdensity.estimators.conditional_density import (
+        ConditionalKernelDensity as ConditionalKernelDensity,
+    )
     from torchdensity.estimators.histogram import HistogramDensity as HistogramDensity
     from torchdensity.estimators.histogram import OutsideRangeWarning as OutsideRangeWarning
     from torchdensity.estimators.kernel_classifier import (
         KernelDensityClassifier as KernelDensityClassifier,
     )
     from torchdensity.estimators.kernel_density import KernelDensity as KernelDensity
+    from torchdensity.estimators.kernel_regressor import KernelRegressor as KernelRegressor
     from torchdensity.estimators.mean_shift import MeanShift as MeanShift
     from torchdensity.estimators.neighbors_classifier import (
         KNeighborsClassifier as KNeighborsClassifier,
@@ -37,6 +41,8 @@ if TYPE_CHECKING:
 _SUBMODULES = ("distributed", "functional", "plot")
 _HOMES = {
     "OutlierDetector": "estimators.outliers",
+    "KernelRegressor": "estimators.kernel_regressor",
+    "ConditionalKernelDensity": "estimators.conditional_density",
     "ConvergenceWarning": "_runtime.progress",
     "DegenerateDataWarning": "_selection.rules",
     "HistogramDensity": "estimators.histogram",

@@ -62,7 +62,9 @@ def direct_log_sum(
     if operands.has_matrix:
         return _whitened(operands, reference, rtol, wanted, normaliser, general)
 
-    log_unit = reference.per_point(query.dtype).log_unit if normaliser is None else None
+    # One set's unit goes in with the normaliser, which keeps its digits.
+    apart = normaliser is None or batch > 1
+    log_unit = reference.per_point(query.dtype).log_unit if apart else None
 
     def same(operands: Operands) -> Tensor:
         value = general(operands, normaliser)
@@ -77,7 +79,9 @@ def direct_log_sum(
     if value is None:
         return None
     report(backend.name, "pairs", batch * count, points)
-    return value if log_unit is None else value + log_unit
+    if log_unit is None:
+        return value
+    return value + log_unit if normaliser is None else cast(value + log_unit, query.dtype)
 
 
 def _whitened(
@@ -120,7 +124,7 @@ def _whitened(
 class _Packed(NamedTuple):
     points: np.ndarray | None  # None if they are not fit for the loops
     ids: Tensor | None
-    log_unit: float  # of the first set
+    log_unit: float  # if there is one set
 
 
 class _Found(NamedTuple):
@@ -134,7 +138,8 @@ def _packed(call: _Call) -> _Packed:
     if not (isinstance(packed, _Packed) and packed.ids is ids):
         each = reference.per_point(reference.data.dtype)
         points = call.loops.pack(reference.data, each.log_weight, each.stretch, ids)
-        packed = _Packed(points, ids, 0.0 if each.log_unit is None else float(each.log_unit[0]))
+        unit = 0.0 if each.log_unit is None or len(each.log_unit) > 1 else float(each.log_unit)
+        packed = _Packed(points, ids, unit)
         reference.derived["packed", ids is None] = packed
     return packed
 
