@@ -165,7 +165,7 @@ def test_classifiers_refuse_bad_input(model):
 
 def test_kernel_classifier_is_bayes_rule_over_scipy(backend):
     (X, y), (query, _) = blobs(150), blobs(20, 1)
-    model = td.KernelDensityClassifier(priors=[1, 2, 1], bandwidth_type="full").fit(
+    model = td.KernelDensityClassifier("scott", priors=[1, 2, 1], bandwidth_type="full").fit(
         torch.tensor(X), y
     )
     joint = np.stack([stats.gaussian_kde(X[y == c].T)(query.T) for c in range(3)], 1) * [1, 2, 1]

@@ -15,16 +15,19 @@ from torchdensity._engine.numba import single
 from torchdensity._engine.numba.layout import absent, lay_out_both
 from torchdensity._engine.numba.tree import BOX_DIMENSIONS, Array, Tree, build_tree
 from torchdensity._engine.problem import Cloud
+from torchdensity._engine.screening import screen_loops
 from torchdensity._engine.search import Found
 from torchdensity._runtime.tensors import as_array
 from torchdensity._runtime.threads import run_in_chunks
 
 if TYPE_CHECKING:
     from torchdensity._engine.index import Index
+    from torchdensity._engine.numba.screen import Screen
 
 _LONE_QUERIES, _POINTS_PER_LONE_QUERY = 128, 16
 # Sorting the points costs as much as scanning them this many times.
 _SCANS_PER_SORT = 10
+_POINTS_PER_SCREENED_NEIGHBOR = 100
 _NO_IDS = absent(1, np.int64)
 
 # Queries (M, D), k and the ids that they leave out -> distances and rows (M, k).
@@ -60,23 +63,42 @@ class Plan:
         )
         self._walkable = metric.order == 2 and self._dim <= BOX_DIMENSIONS
         self._tree: Tree | None = None
+        self._screen: Screen | None = None
         self._walk_tree, self._seen = _typed_walk(coords.dtype), 0
 
     def run(self, index: "Index", query: Tensor, k: int, exclude: Tensor | None) -> Found | None:
         """None where the search by blocks of queries is quicker."""
         count = query.numel() // self._dim
-        loop = self._choose(index, count) if self._usable else None
-        if loop is None:
+        if not self._usable:
             return None
+        self._seen += count
         flat = as_array(query) if query.ndim == 2 else as_array(query)[0]
         left_out = _NO_IDS if exclude is None else as_array(exclude.long()).reshape(count)
-        distances, rows = loop(flat, k, left_out)
+        found = None if self._walkable else self._screened(index, flat, k, left_out)
+        if found is None:
+            if (loop := self._choose(index, count)) is None:
+                return None
+            found = loop(flat, k, left_out)
+        distances, rows = found
         if query.ndim == 3:
             distances, rows = distances[None], rows[None]
         return Found(torch.from_numpy(distances), torch.from_numpy(rows))
 
+    def _screened(
+        self, index: "Index", queries: Array, k: int, exclude: Array
+    ) -> tuple[Array, Array] | None:
+        if self.rows.order != 2 or k * _POINTS_PER_SCREENED_NEIGHBOR > self._count:
+            return None
+        if (loops := screen_loops(index.data, len(queries), self._seen)) is None:
+            return None
+        none = absent(1, queries.dtype)
+        self._screen = self._screen or loops.Screen(self.rows, self._scale[0], none, none, 0.0, {})
+        found = self._screen.run(queries, k, exclude) if self._screen.pays(len(queries)) else None
+        if found is not None:
+            report("numba", "screen", len(queries), self._count)
+        return found
+
     def _choose(self, index: "Index", count: int) -> Loop | None:
-        self._seen += count
         if self._walkable and self._seen > _SCANS_PER_SORT:
             # Queries that lie far apart gain nothing from walking the tree together.
             if count > max(_LONE_QUERIES, self._count // _POINTS_PER_LONE_QUERY):

@@ -70,6 +70,12 @@ def invert_lengths(coords: Jit, factors: Jit, first: int, last: int) -> None:
 @inner
 def read_query(given: Jit, dim: int, cosine: bool, query: Jit) -> float:
     """Copy it, as a unit vector for cosines. Returns 0, or all its distances if it is not finite."""
+    length2 = _squared_length(given, dim)
+    if 1e-200 < length2 < 1e200:
+        factor = 1 / math.sqrt(length2) if cosine else 1.0
+        for d in range(dim):
+            query[d] = given[d] * factor
+        return 0.0
     largest = 0.0
     for d in range(dim):
         query[d] = given[d]
@@ -79,9 +85,8 @@ def read_query(given: Jit, dim: int, cosine: bool, query: Jit) -> float:
     if cosine and not 0 < largest < INF:
         return math.nan
     if cosine:
-        unit = 1.0 if 1e-100 < largest < 1e100 else largest
         for d in range(dim):
-            query[d] = given[d] / unit
+            query[d] = given[d] / largest
         factor = 1 / math.sqrt(_squared_length(query, dim))
         for d in range(dim):
             query[d] *= factor
@@ -89,7 +94,7 @@ def read_query(given: Jit, dim: int, cosine: bool, query: Jit) -> float:
 
 
 @inner
-def write_result(points: Jit, flaw: float, best: Jit, best_rows: Jit, k: int) -> None:
+def write_result(points: Jit, flaw: float, best: Jit, k: int) -> None:
     """Turn squared scaled distances into distances."""
     for i in range(k):
         if flaw != 0:
@@ -101,7 +106,7 @@ def write_result(points: Jit, flaw: float, best: Jit, best_rows: Jit, k: int) ->
 
 
 @functools.partial(inner, inline="always")
-def _is_left_out(points: Jit, row: int, exclude: Jit, i: int) -> bool:
+def is_left_out(points: Jit, row: int, exclude: Jit, i: int) -> bool:
     return exclude.size > 0 and exclude[i] == (points.ids[row] if points.ids.size else row)
 
 
@@ -119,10 +124,10 @@ def scan_rows(
             factor = points.factors[row] if cosine else scale / scale
             point = pointer(points.coords, row * dim)
             r2 = row_to_row(query, point, factor, scale, dim, points.order)
-            if r2 < best[0] and not _is_left_out(points, row, exclude, i):
+            if r2 < best[0] and not is_left_out(points, row, exclude, i):
                 replace_top(best, best_rows, k, r2, row)
         put_in_order(best, best_rows, k)
-        write_result(points, flaw, best, best_rows, k)
+        write_result(points, flaw, best, k)
 
 
 @functools.partial(inner, inline="always")
@@ -182,7 +187,7 @@ def walk_tree(
                 while mask:
                     lane = first_lane(mask)
                     mask &= mask - 1
-                    if slot + part + lane >= count or _is_left_out(points, rows[lane], exclude, i):
+                    if slot + part + lane >= count or is_left_out(points, rows[lane], exclude, i):
                         continue
                     if k <= SHORT_LIST:
                         short, short_rows = inserted(short, short_rows, r2[lane], rows[lane])
@@ -195,4 +200,4 @@ def walk_tree(
                 best[j], best_rows[j] = listed[j], listed_rows[j]
         else:
             put_in_order(best, best_rows, k)
-        write_result(points, flaw, best, best_rows, k)
+        write_result(points, flaw, best, k)
