@@ -14,8 +14,9 @@ import pytest
 import torch
 from brute_force import log_density
 from fixtures.command import refused, run
-from fixtures.make_models import DIRECTIONS, LABELS, MODELS, POINTS, WEIGHTS
+from fixtures.make_models import DIRECTIONS, LABELS, POINTS, WEIGHTS
 
+import torchdensity as td
 from torchdensity._runtime import loops
 from torchdensity.cli.options import ESTIMATORS
 from torchdensity.serialization import load
@@ -38,7 +39,8 @@ def scored(fit_options, score_options=""):
 
 
 def test_every_estimator_is_offered():
-    assert set(ESTIMATORS.values()) == set(MODELS)
+    public = {name: getattr(td, name) for name in td.__all__}
+    assert set(ESTIMATORS.values()) == {name for name in public if hasattr(public[name], "fit")}
 
 
 def test_weighted_kernel_density():
@@ -122,7 +124,9 @@ def test_plot_keeps_names_as_text():
     run("plot model --out p.png")
     assert Path("p.png").read_bytes().startswith(b"\x89PNG")
     run("fit t.csv --out model")
-    refused("plot model --out three.png")
+    run("plot model --out corner.png --dpi 20")
+    run("fit t.csv --out model --label kind")
+    assert "has 3" in refused("plot model --out three.png")
     assert not Path("three.png").exists()
 
 
@@ -174,7 +178,7 @@ def test_the_example_configs():
         ("fit t.csv --out no/such/model", "does not exist"),
         ("fit t.csv --out model --columns x,z", "no column 'z'"),
         ("fit t.csv --out model --columns x,X", "named twice"),
-        ("fit t.csv --out model --columns x,kind", "row 1, column 'kind'"),
+        ("fit t.csv --out model --estimator histogram --columns x,kind", "row 1, column 'kind'"),
         ("fit t.csv --out model --bandwidth -1", "positive"),
         ("fit t.csv --out model --bandwidth [1,", "not JSON"),
         ("fit t.csv --out model --bins 3", "takes no bins"),

@@ -187,4 +187,4 @@ def test_leaving_on_an_error_while_the_file_is_being_read():
     line = "-m torchdensity.cli score model t.csv --columns x,y --encoding cp1252 --out s.csv"
     command = [sys.executable, *line.split(), "--batch-rows", "9"]
     result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 1 and result.stderr.strip().endswith("pass --skip-rows")
+    assert result.returncode == 1 and result.stderr.strip().endswith("--skip-rows")

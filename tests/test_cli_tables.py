@@ -197,7 +197,7 @@ def test_memory_does_not_grow_with_the_file(monkeypatch):
 @pytest.mark.parametrize("name, features, gaps", [("penguins", 5, 2), ("penguins_raw", 7, 14)])
 def test_penguins_as_they_are(reference_path, name, features, gaps):
     path = reference_path(f"{name}.csv")
-    said = run(f"fit {path} --out other")
+    said = run(f"fit {path} --bandwidth scott --out other")
     numeric = pd.read_csv(path).select_dtypes("number")
     assert all(repr(column) in said for column in numeric) and f"Left out {gaps} rows" in said
     run(f"score other {path} --out s.csv")

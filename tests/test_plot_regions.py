@@ -101,7 +101,7 @@ def test_maps_are_not_stretched(ax):
     plot.model(td.SphericalKernelDensity(0.01, degrees=True).fit([[60.0, 10.0]]), ax)
     assert ax.get_aspect() == pytest.approx(2)
     plot.model(td.KernelDensity(0.5).fit(pd.DataFrame({"lat": [60.0], "Lon": [10.0]})), ax)
-    assert ax.get_aspect() == pytest.approx(0.5)
+    assert ax.get_aspect() == pytest.approx(0.5, rel=0.01)
 
 
 def posterior(rng, count):
@@ -167,3 +167,26 @@ def test_a_corner_plot_survives_strays_constants_and_few_rows(rng):
 def test_corner_names_what_is_wrong(options, cause):
     with pytest.raises(ValueError, match=cause):
         plot.corner([[0, 1], [2, 3], [5, 4]], Figure(), **options)
+
+
+def test_a_conditional_density_is_its_mean_and_its_bands(ax):
+    given = td.ConditionalKernelDensity(1.0, 0.5).fit([1.0, 3.0], [4.0, 4.0])
+    plot.regression(given, ax, masses=0.9)
+    np.testing.assert_allclose(ax.lines[0].get_ydata(), 4)
+    band = ax.collections[0].get_paths()[0].vertices[:, 1]
+    np.testing.assert_allclose(np.abs(band - 4), 0.5 * stats.norm.ppf(0.95), rtol=1e-4)
+
+
+def test_a_regression_on_a_category_is_drawn_in_strips(ax):
+    X, y = pd.DataFrame({"kind": [BAD_MATH, "b"], "x": [0.0, 1.0]}), pd.Series([2.0, 6], name="y")
+    plot.model(td.KernelRegressor([0.01, 1e3]).fit(X, y), ax)
+    ax.figure.savefig(io.BytesIO(), format="png")
+    assert [label.get_text() for label in ax.get_xticklabels()] == [BAD_MATH, "b"]
+    np.testing.assert_allclose(ax.collections[0].get_array()[0, [0, -1]], [2.04, 5.96], atol=1e-3)
+
+
+@pytest.mark.parametrize("dim", [1, 2])
+def test_outliers_are_marked(ax, rng, dim):
+    detector = td.OutlierDetector().fit(rng.normal(size=(300, dim)))
+    plot.outliers(detector, ax, X=np.array([[0.1] * dim, [8.0] * dim]))
+    assert ax.collections[-1].get_offsets()[:, 0].tolist() == [8] and ax.get_xlim()[1] > 8

@@ -79,12 +79,24 @@ def score(device, data, n, rows, dim, dtype="float32"):
     return Job(command, {"read, score, write": lambda: Contender(in_memory)}, accuracy, n * rows)
 
 
-def memory(device, data, n, rows, dim, suffix, dtype="float32"):
-    model, queries, out = _files(data, n, rows, dim, dtype, suffix)
-    arguments = ["score", model, queries, "--out", out, "--device", device]
-
+def _peak_of(*arguments):
     def command():
         run = [sys.executable, "-c", _REPORT_PEAK, *arguments]
         return int(subprocess.run(run, capture_output=True, check=True).stdout)
 
     return Job(command, {}, lambda kibibytes: f"peak {kibibytes / 1024:.0f} MiB")
+
+
+def memory(device, data, n, rows, dim, suffix, dtype="float32"):
+    model, queries, out = _files(data, n, rows, dim, dtype, suffix)
+    return _peak_of("score", model, queries, "--out", out, "--device", device)
+
+
+def classes(device, data, n, rows, dim, estimator, count):
+    """A probability for every class in every row."""
+    model, queries, out = _files(data, n, rows, dim, "float32", "parquet")
+    training = load(model).data_
+    labels = torch.arange(n) % count
+    settings = {"bandwidth": 0.3} if estimator == "KernelDensityClassifier" else {}
+    save(getattr(td, estimator)(**settings).fit(training, labels), model)
+    return _peak_of("score", model, queries, "--out", out, "--device", device)

@@ -137,18 +137,46 @@ def cluster_count(config):
 
 
 def gallery(config):
-    """The pictures of a density, on one sample."""
-    X = draw_mixture(config["sample"])[0]
-    kde = td.KernelDensity("loo").fit(X)
-    figure = Figure(figsize=(8, 5.6), layout="constrained")
-    panels = figure.subplots(2, 2).flat
-    plot.curve(td.KernelDensity("loo").fit(X[:, 0]), panels[0], data="histogram").set_title("curve")
-    for index, picture in enumerate((plot.contours, plot.learning_curve, plot.scatter), 1):
-        picture(kde, panels[index]).set_title(picture.__name__)
+    """A picture of each kind of model, with its default settings."""
+    X, parts = draw_mixture(config["sample"])
+    rng, kde = np.random.default_rng(config["sample"]["seed"]), td.KernelDensity().fit(X)
+    x = rng.uniform(0, 6, len(X))
+    y = np.sin(x) + (0.1 + 0.08 * x) * rng.normal(size=len(x))
+    dirty = np.vstack([X, rng.uniform(X.min(0) - 2, X.max(0) + 2, (config["strays"], 2))])
+    figure = Figure(figsize=(10.5, 6), layout="constrained")
+    panels = figure.subplots(2, 3).flat
+    plot.curve(td.KernelDensity().fit(X[:, 0]), panels[0], data="histogram").set_title("curve")
+    pictures = {
+        plot.contours: kde,
+        plot.regression: td.ConditionalKernelDensity().fit(x, y),
+        plot.outliers: td.OutlierDetector(0.02).fit(dirty),
+        plot.decision_regions: td.KernelDensityClassifier().fit(X, np.array(list("ABC"))[parts]),
+        plot.mean_shift: td.MeanShift().fit(X),
+    }
+    for index, (picture, model) in enumerate(pictures.items(), 1):
+        picture(model, panels[index]).set_title(picture.__name__)
     return figure
 
 
-FIGURES = {f.__name__: f for f in (smoothing, decision_regions, kernel_sum, cluster_count, gallery)}
+def corner(config):
+    """Two curved, bounded posteriors."""
+    rng, samples = np.random.default_rng(config["seed"]), {}
+    for name, shift in config["shifts"].items():
+        a, b, c, d = rng.normal(size=(4, config["count"]))
+        columns = [1 + 0.2 * (a + shift), 3 - 0.9 * a + 0.4 * b, 0.5 * a**2 + 0.5 * c - shift]
+        samples[name] = np.column_stack([*columns, np.abs(0.1 * (1 + shift / 2) * d)])
+    return plot.corner(
+        samples,
+        Figure(figsize=(7, 7)),
+        names=config["names"],
+        bounds={3: (0, None)},
+        truths=[*config["truths"], None],
+    )
+
+
+FIGURES = {
+    f.__name__: f for f in (smoothing, decision_regions, kernel_sum, cluster_count, gallery, corner)
+}
 
 
 def main(argv=None):

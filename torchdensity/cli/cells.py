@@ -82,6 +82,14 @@ def count_numbers(cells: Cells, notation: Notation) -> tuple[int, int]:
     return numbers, len(cells) - cells.null_count
 
 
+def are_words(cells: Cells, notation: Notation) -> bool:
+    """Whether they are text in which nothing starts like a number, a quantity or a date."""
+    if not is_text((cells := decoded(cells)).type):
+        return False
+    starts = pc.match_substring_regex(_trimmed(cells, MISSING_NUMBERS, notation), r"^\W*\d")
+    return pc.any(starts).as_py() is False
+
+
 def _cure(text: str, index: int, notation: Notation) -> str:
     if pc.match_substring_regex(text, NUMBER_LIKE).as_py():
         mark, other = (".", "point") if notation.decimal_comma else (",", "comma")
@@ -90,7 +98,7 @@ def _cure(text: str, index: int, notation: Notation) -> str:
         return hint + plain if mark in text else plain
     if re.match(_TIME_LIKE, text):
         return _TIME_CURE
-    cure = "correct it, or pass it as --missing"
+    cure = "correct it, pass it as --missing, or name the column in --categorical"
     return cure + ("; if it is part of a heading, pass --skip-rows" if index < 3 else "")
 
 

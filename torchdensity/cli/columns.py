@@ -1,11 +1,15 @@
 """Which columns are the features, and reading them as points."""
 
 import re
-from collections.abc import Collection, Sequence
+import unicodedata
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from contextlib import suppress
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
+from torchdensity._runtime.categorical import Categories, are_numbers
 from torchdensity.cli import cells
 from torchdensity.cli.cells import Array, BadCell
 from torchdensity.cli.messages import folded, listed, note, quoted
@@ -55,7 +59,7 @@ def _mostly_numbers(table: Table, text: list[int]) -> list[int]:
     return [column for column, (numbers, filled) in tallies.items() if 2 * numbers >= filled > 0]
 
 
-def numeric_columns(table: Table, taken: Collection[int] = (), needed: int = 1) -> list[int]:
+def numeric_columns(table: Table, taken: Collection[int], needed: int) -> list[int]:
     """The columns of numbers, less identifiers while ``needed`` remain; or else those of lists."""
     names = table.names
     for part in table.parts[1:]:
@@ -75,12 +79,13 @@ def numeric_columns(table: Table, taken: Collection[int] = (), needed: int = 1) 
             chosen = [c for c in chosen if c not in identifiers]
             shown = listed(names[c] for c in identifiers)
             note(f"Taking {shown} for row identifiers; --columns says otherwise.")
-    if not (chosen := chosen or vectors):
+    if not (chosen := chosen or vectors) and needed:
         raise ValueError(
             f"{table} has no numbers under {listed(names[c] for c in free or range(len(names)))}. "
             "If that is not its header, pass --skip-rows or --separator"
         )
-    note(f"Using the numeric columns {listed(names[column] for column in chosen)}.")
+    if chosen:
+        note(f"Using the numeric columns {listed(names[column] for column in chosen)}.")
     if unused := sorted(set(range(len(names))) - {*chosen, *taken}):
         note(f"Not using {listed(names[column] for column in unused)}.")
     return chosen
@@ -136,12 +141,40 @@ def model_columns(
     return columns
 
 
-def read_points(batch: Batch, columns: list[int], dtype: str | None) -> tuple[Array, Array]:
+def by_column(
+    table: Table, columns: list[int], categories: Categories | None
+) -> dict[int, list[Hashable]]:
+    """A model's categories, by the table's positions."""
+    each_feature = [column for column in columns for _ in range(table.width(column))]
+    return {c: known for c, known in zip(each_feature, categories or (), strict=False) if known}
+
+
+def _stand_ins(batch: Batch, column: int, known: Sequence[Hashable]) -> Array:
+    """(M, 1): the numbers by which a model knows a column's categories. It has none for a new one."""
+    if are_numbers(list(known)) and not isinstance(known[0], bool):
+        return batch.numbers(column)
+    texts = batch.labels(column).cast(pa.string())
+    if isinstance(known[0], bool):
+        texts, known = pc.utf8_lower(texts), ["false", "true"]
+    spelled = pa.array([unicodedata.normalize("NFC", str(each)).strip() for each in known])
+    codes = pc.if_else(texts.is_valid(), pc.index_in(texts, spelled).fill_null(len(known)), None)
+    return codes.cast(pa.float32()).to_numpy()[:, None]
+
+
+def read_points(
+    batch: Batch,
+    columns: list[int],
+    dtype: str | None,
+    categories: Mapping[int, Sequence[Hashable]] | None = None,
+) -> tuple[Array, Array]:
     """(M, D) points, and which rows have no missing value."""
-    values = [batch.numbers(column) for column in columns]
-    complete = np.ones(len(values[0]), bool)
+    values = [
+        _stand_ins(batch, c, categories[c]) if categories and c in categories else batch.numbers(c)
+        for c in columns
+    ] or [np.empty((batch.row_count, 0))]
+    complete = np.ones(batch.row_count, bool)
     for block in values:
-        complete &= ~np.isnan(block[:, 0] if block.shape[1] == 1 else block.max(1))
+        complete &= ~np.isnan(block[:, 0] if block.shape[1] == 1 else block.max(1, initial=0))
     try:
         with np.errstate(over="raise"):
             return np.concatenate(values, axis=1, dtype=dtype), complete

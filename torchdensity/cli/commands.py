@@ -24,7 +24,7 @@ def _check_output(out: Path, inputs: list[Path]) -> None:
 class _Command(click.Command):
     def invoke(self, ctx: click.Context) -> None:
         inputs = [*ctx.params.get("table", ()), *map(ctx.params.get, ("model", "image", "config"))]
-        if "out" in ctx.params:
+        if ctx.params.get("out"):
             _check_output(ctx.params["out"], [path for path in inputs if path is not None])
         if self.name != "score" and "LOCAL_RANK" in os.environ and os.getenv("WORLD_SIZE") != "1":
             raise click.ClickException(f"only score runs under torchrun; run {self.name} directly")
@@ -61,6 +61,7 @@ def commands() -> None:
     """
 
 
+_POSITIVE = click.FloatRange(min=0, min_open=True)
 _features = options.names_option("--columns", "The features.  [default: the numeric columns]")
 
 
@@ -70,9 +71,10 @@ _features = options.names_option("--columns", "The features.  [default: the nume
 @click.option(
     "--estimator",
     type=click.Choice(list(options.ESTIMATORS), case_sensitive=False),
-    help="What to fit.  [default: kde, or kde-classifier with --label]",
+    help="What to fit.  [default: kde; kde-classifier with --label; regressor with --target]",
 )
 @_features
+@options.names_option("--categorical", "Features whose values are categories, not amounts.")
 @options.role_options(*options.ROLES)
 @options.argument_options(*options.ARGUMENT_HELP)
 @options.device_option
@@ -93,6 +95,15 @@ def fit(**given: Any) -> None:
 @options.table_argument
 @options.result_options
 @click.option("--p-value", is_flag=True, help="Add each row's outlier p-value.")
+@click.option("--explain", is_flag=True, help="Outlier detectors: add each row's oddest column.")
+@click.option(
+    "--quantiles",
+    type=click.UNPROCESSED,
+    metavar="P,Q,...",
+    callback=options.read_shares,
+    help="Conditional densities: add these quantiles of the target, such as 0.05,0.95.",
+)
+@options.names_option("--target", "Conditional densities: add the log density of these columns.")
 @click.option(
     "--probabilities/--no-probabilities",
     default=True,
@@ -133,6 +144,8 @@ def score(**given: Any) -> None:
     "assign",
     "bin_seeding",
     "min_bin_freq",
+    "min_cluster_size",
+    "degrees",
     "cluster_all",
     "max_iter",
 )
@@ -157,10 +170,41 @@ def cluster(**given: Any) -> None:
 @options.device_option
 @options.config_option
 def plot(model: Path, out: Path, title: str | None, dpi: int, device: str | None) -> None:
-    """Draw a MODEL of one or two features."""
+    """Draw a MODEL of one or two features, or the corner plot of a density of more."""
     from torchdensity.cli import drawing
 
     drawing.draw(model, out, title, dpi, device)
+
+
+@commands.command(cls=_Command)
+@click.argument("image", type=options.INPUT)
+@click.option(
+    "--out",
+    type=options.OUTPUT,
+    help="A picture to paint, or a .npy file of labels.  [default: IMAGE-segments.png]",
+)
+@click.option(
+    "--color-bandwidth",
+    type=_POSITIVE,
+    help="How much colours may differ within a region.  [default: 14, where white is 255]",
+)
+@click.option(
+    "--position-bandwidth", type=_POSITIVE, default=9.0, show_default=True, help="In pixels."
+)
+@click.option(
+    "--min-size",
+    type=click.IntRange(min=1),
+    default=20,
+    show_default=True,
+    help="Regions of fewer pixels join a neighbour.",
+)
+@options.device_option
+@options.config_option
+def segment(**given: Any) -> None:
+    """Split IMAGE into connected regions of like colour, by mean shift."""
+    from torchdensity.cli import segmenting
+
+    segmenting.segment_image(**given)
 
 
 @commands.command("compile", cls=_Command)

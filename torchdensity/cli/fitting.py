@@ -18,29 +18,33 @@ from torchdensity.cli.table import Reading, Table
 from torchdensity.cli.training import read_training
 from torchdensity.serialization import check_destination, save
 
-# Beyond this many features, naming them through a table would copy an embedding bank twice over.
-_MOST_TABLE_COLUMNS = 100
-
 
 def _check_roles(model: Any, estimator: str, names: Names) -> None:
+    accepted = inspect.signature(model.fit).parameters
     classifies = offers(model, "predict_proba")
-    if classifies and not names.label:
-        raise ValueError(f"the estimator {estimator} needs --label, the column of classes")
-    if names.label and not classifies:
-        raise ValueError(f"--label needs knn-classifier or kde-classifier, not {estimator}")
+    predicts = offers(model, "target_names_in_")
+    for role, wanted, others in (
+        ("label", classifies, "knn-classifier or kde-classifier"),
+        ("target", predicts, "regressor or conditional"),
+    ):
+        if wanted and not names.of(role):
+            raise ValueError(f"the estimator {estimator} needs --{role}, the column to predict")
+        if names.of(role) and not wanted:
+            raise ValueError(f"--{role} needs {others}, not {estimator}")
     for role, (argument, *_) in ROLES.items():
-        if names.of(role) and argument not in inspect.signature(model.fit).parameters:
+        if names.of(role) and argument not in accepted:
             raise ValueError(f"the estimator {estimator} takes no --{role}")
+    if names.categorical and "categorical" not in model.get_params():
+        raise ValueError(f"the estimator {estimator} takes no --categorical")
 
 
 def _fit(model: Any, table: Table, names: Names, dtype: str | None) -> Array:
     """Fit the rows that have no missing value, and say which those are."""
-    points, titles, arguments, complete = read_training(table, names, dtype)
-    if titles is not None and len(titles) <= _MOST_TABLE_COLUMNS:
-        model.fit(pa.table(list(points.T), titles), **arguments)
-    else:
-        model.fit(points, **arguments)._feature_names = titles
-    return complete
+    training = read_training(table, names, dtype, "categorical" in model.get_params())
+    if training.categorical:
+        model.set_params(categorical=training.categorical)
+    model.fit(training.features, **training.arguments)._feature_names = training.names
+    return training.complete
 
 
 def fit(
@@ -53,7 +57,9 @@ def fit(
 ) -> None:
     if out.suffix.lower() in (".csv", ".tsv", ".parquet", ".npy"):
         raise ValueError(f"--out {out} is named like a table; fit writes a .safetensors model")
-    estimator = estimator or ("kde-classifier" if names.label else "kde")
+    estimator = estimator or (
+        "kde-classifier" if names.label else "regressor" if names.target else "kde"
+    )
     model = build(estimator, arguments, device)
     _check_roles(model, estimator, names)
     check_destination(out)
@@ -77,7 +83,7 @@ def cluster(
         if not kept:
             write([labels])
         for batch in table.batches(kept) if kept else ():
-            count = len(batch.cells[kept[0]])
+            count = batch.row_count
             write([*(batch.cells[column] for column in kept), labels[:count]])
             labels = labels[count:]
     _describe(model)
@@ -93,5 +99,13 @@ def _describe(model: Any) -> None:
             values, separator=", ", threshold=12, formatter={"all": "{:.4g}".format}
         )
         note(f"Bandwidth: {' '.join(text.split())}.")
+    if offers(model, "offset_"):
+        rows = len(model.scores_)
+        if model.alpha <= 1 / (rows + 1):
+            note(f"Warning: {rows:,} rows give no p-value under --alpha {model.alpha}; raise it.")
+        else:
+            note(
+                f"Of the fitted rows, {int((model.scores_ < model.offset_).sum()):,} are outliers."
+            )
     if hasattr(model, "cluster_centers_"):
         note(f"Found {counted(len(model.cluster_centers_), 'cluster')}.")

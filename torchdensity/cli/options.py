@@ -30,28 +30,36 @@ ESTIMATORS = {
     "knn-classifier": "KNeighborsClassifier",
     "kde-classifier": "KernelDensityClassifier",
     "mean-shift": "MeanShift",
+    "outliers": "OutlierDetector",
+    "regressor": "KernelRegressor",
+    "conditional": "ConditionalKernelDensity",
 }
 
 # Only help text: the constructors decide what each estimator accepts, and --set reaches the rest.
 ARGUMENT_HELP = {
-    "bandwidth": "A number, one per column, a matrix, or a rule such as scott or loo.",
+    "bandwidth": "A number, one per column, a matrix, or a rule: auto, scott, loo, ...",
     "kernel": "gaussian, epanechnikov, ...",
-    "bandwidth_type": "scalar, diagonal or full.",
+    "bandwidth_type": "scalar, diagonal, full or local.",
     "adaptive": "true gives each point its own scale.",
+    "warp": "true reshapes each skewed column before smoothing.",
     "bounds": "Space per column, as [[0,null],[0,1]].",
     "period": "Period per column, as none,360.",
-    "degrees": "Spherical: true reads the columns as latitude, longitude.",
+    "degrees": "Places: true reads the columns as latitude, longitude.",
     "rtol": "Allowed error in log density.",
     "random_state": "Seed.",
     "bins": "Histogram: a count, one per column, edges, or a rule.",
     "range": "Histogram: limits per column, as [[0,1],[0,5]].",
     "n_neighbors": "Neighbours: how many.",
-    "metric": "Neighbours: euclidean or cosine.",
+    "metric": "Neighbours: euclidean, cosine, manhattan, chebyshev or minkowski.",
+    "p": "Neighbours: the power in the minkowski metric.",
     "weights": "Neighbour votes: uniform or distance.",
     "priors": "Classifiers: a probability per class, in sorted order.",
+    "alpha": "Outliers: the share of typical rows that may be flagged.",
+    "degree": "Regressor: 0 is local constant, 1 local linear.",
     "assign": "Mean shift: basin or nearest.",
     "bin_seeding": "Mean shift: true starts from a grid of seeds.",
     "min_bin_freq": "Mean shift: points that a seed's bin must hold.",
+    "min_cluster_size": "Mean shift: the fewest rows that make a cluster.",
     "cluster_all": "Mean shift: false labels points far from every mode -1.",
     "max_iter": "Mean shift: most steps.",
 }
@@ -67,6 +75,7 @@ class Role(NamedTuple):
 
 ROLES = {
     "label": Role("y", True, "The column of classes, for a classifier."),
+    "target": Role("y", False, "The columns to predict, for a regressor or a conditional density."),
     "weight": Role("sample_weight", False, "A column of row weights."),
     "counts": Role("counts", False, "A column that says how many times each row was seen."),
     "groups": Role("groups", True, "A column whose equal values mark rows that belong together."),
@@ -78,7 +87,9 @@ class Names(NamedTuple):
 
     columns: Sequence[str] = ()
     exclude: Sequence[str] = ()
+    categorical: Sequence[str] = ()
     keep: Sequence[str] = ()
+    target: Sequence[str] = ()
     label: Sequence[str] = ()
     weight: Sequence[str] = ()
     counts: Sequence[str] = ()
@@ -115,6 +126,14 @@ def _read_names(context: click.Context, option: click.Parameter, value: Any) -> 
     if not isinstance(names, list) or not all(str(name).strip() for name in names):
         raise click.BadParameter("expected column names, separated by commas")
     return [str(name) for name in names]
+
+
+def read_shares(context: click.Context, option: click.Parameter, value: Any) -> list[float]:
+    shares = [] if value is None else read_value(value)
+    shares = shares if isinstance(shares, list) else [shares]
+    if not all(isinstance(share, float) and 0 < share < 1 for share in shares):
+        raise click.BadParameter("expected numbers between 0 and 1, separated by commas")
+    return list(dict.fromkeys(shares))
 
 
 def _read_settings(context: click.Context, option: click.Parameter, pairs: Any) -> dict[str, Any]:
@@ -179,18 +198,19 @@ def names_option(flag: str, help: str) -> Decorator:
     )
 
 
-def role_options(*roles: str) -> Decorator:
-    return together(
-        *(
-            click.option(
-                f"--{role}",
-                metavar="COLUMN",
-                callback=lambda context, option, name: [name] if name else [],
-                help=ROLES[role].help,
-            )
-            for role in roles
-        )
+def _role_option(role: str) -> Decorator:
+    if role == "target":
+        return names_option("--target", ROLES[role].help)
+    return click.option(
+        f"--{role}",
+        metavar="COLUMN",
+        callback=lambda context, option, name: [name] if name else [],
+        help=ROLES[role].help,
     )
+
+
+def role_options(*roles: str) -> Decorator:
+    return together(*map(_role_option, roles))
 
 
 def argument_options(*names: str) -> Decorator:

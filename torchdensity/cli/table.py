@@ -30,6 +30,10 @@ class Batch(NamedTuple):
     first_row: int
     cells: dict[int, Cells]
 
+    @property
+    def row_count(self) -> int:
+        return len(next(iter(self.cells.values())))
+
     @contextmanager
     def reading(self, column: int) -> Iterator[Cells]:
         """A column's cells. A ``BadCell`` among them becomes an error with its file and row."""

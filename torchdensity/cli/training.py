@@ -14,48 +14,79 @@ from torchdensity._runtime.tensors import check_size
 from torchdensity.cli import cells
 from torchdensity.cli.cells import Array, BadCell, Cells
 from torchdensity.cli.columns import feature_names, numeric_columns, read_points
-from torchdensity.cli.messages import folded, listed, note
+from torchdensity.cli.messages import folded, listed, note, quoted
 from torchdensity.cli.options import ROLES, Names
 from torchdensity.cli.table import Batch, Table
 
+# Beyond this many features, naming them through a table would copy an embedding bank twice over.
+_MOST_TABLE_COLUMNS = 100
+
 
 class Training(NamedTuple):
-    points: Array
+    features: Array | pa.Table
     names: list[str] | None
-    arguments: dict[str, Array]  # the rest of ``fit``'s, one value a row
+    categorical: list[int]  # among the features
+    arguments: dict[str, Array | pa.Table]  # the rest of ``fit``'s
     complete: Array  # which of the table's rows these are
 
 
-def _find_features(table: Table, names: Names, roles: dict[str, list[int]]) -> list[int]:
+def _find_features(
+    table: Table, names: Names, roles: dict[str, list[int]], takes_words: bool
+) -> tuple[list[int], list[int]]:
+    """All the features, and the categorical ones. Text is a feature only if it is named."""
     excluded = table.find(names.exclude, "in --exclude")
-    features = table.find(names.columns, "in --columns")
+    named, declared = (
+        [c for c in table.find(names.of(option), f"in --{option}") if c not in excluded]
+        for option in ("columns", "categorical")
+    )
     for role, columns in roles.items():
-        if role != "weight" and (both := [table.names[c] for c in columns if c in features]):
-            raise ValueError(f"column {listed(both)} is in both --{role} and --columns; choose one")
-    if features and not (features := [c for c in features if c not in excluded]):
+        if role != "weight" and (
+            both := [table.names[c] for c in columns if c in named + declared]
+        ):
+            raise ValueError(f"column {listed(both)} is both a feature and in --{role}; choose one")
+    if names.columns and not named:
         raise ValueError("--exclude leaves none of --columns")
-    taken = {*excluded, *table.find(names.keep, "in --keep")}.union(*roles.values())
-    features = features or numeric_columns(table, taken)
+    taken = {*excluded, *declared, *table.find(names.keep, "in --keep")}.union(*roles.values())
+    if named:
+        features = list(dict.fromkeys(named + declared))
+    else:
+        features = sorted(declared + numeric_columns(table, taken, needed=0 if declared else 1))
     # A model finds its features by name, so each name must be the only one of its kind.
     table.find([table.names[column] for column in features], "as a feature")
     check_size(table.row_count or 0, sum(map(table.width, features)), str(table))
-    return features
+    words = []
+    if takes_words and (undeclared := [c for c in named if c not in declared]):
+        first = next(table.batches(undeclared))
+        words = [c for c in undeclared if cells.are_words(first.cells[c], first.part.notation)]
+        for column in words:
+            distinct = pc.count_distinct(first.labels(column)).as_py()
+            if first.row_count >= 20 and distinct > 0.9 * first.row_count:
+                raise ValueError(
+                    f"column {quoted(table.names[column])} is text that differs in nearly every row, "
+                    "like a name; leave it out, or name it in --categorical"
+                )
+    if words:
+        note(f"Fitting {listed(table.names[column] for column in words)} as categories.")
+    return features, declared + words
 
 
-def _amounts(batch: Batch, role: str, columns: list[int]) -> Array:
-    values = read_points(batch, columns, None)[0]
-    with batch.reading(columns[0]):
+def _amounts(batch: Batch, role: str, column: int) -> Cells:
+    values = batch.numbers(column)
+    with batch.reading(column):
         if values.shape[1] > 1:
             raise BadCell(0, f" holds lists; --{role} needs one number a row")
-        if (values < 0).any():
+        if role != "target" and (values < 0).any():
             raise BadCell(int((values < 0).argmax()), f": --{role} cannot be negative")
-    return values[:, 0]
+    return pa.chunked_array([pa.array(values[:, 0], from_pandas=True)])
 
 
-def joined_labels(pieces: Sequence[Cells]) -> Cells:
-    kind = pa.bool_() if all(piece.type == pa.bool_() for piece in pieces) else pa.string()
-    labels = pa.chunked_array([c for piece in pieces for c in piece.cast(kind).chunks], kind)
-    labels = cells.whole_as_integers(labels)
+def _joined(pieces: Sequence[Cells], kind: pa.DataType) -> Cells:
+    kind = pieces[0].type if all(piece.type == pieces[0].type for piece in pieces) else kind
+    return pa.chunked_array([chunk for piece in pieces for chunk in piece.cast(kind).chunks], kind)
+
+
+def _joined_labels(pieces: Sequence[Cells]) -> Cells:
+    labels = cells.whole_as_integers(_joined(pieces, pa.string()))
     spellings: dict[str, str] = {}
     for label in pc.unique(labels).drop_null().to_pylist() if cells.is_text(labels.type) else ():
         if (other := spellings.setdefault(re.sub(r"\.0*$", "", folded(label)), label)) != label:
@@ -84,44 +115,64 @@ def _refuse_total(table: Table, points: Array) -> None:
             raise ValueError(f"{place} is the total of the rows above it; remove it")
 
 
-def read_training(table: Table, names: Names, dtype: str | None) -> Training:
-    """The rows that have no missing value."""
-    roles = {role: table.find(names.of(role), f"in --{role}") for role in ROLES if names.of(role)}
-    features = _find_features(table, names, roles)
+def _gathered(
+    table: Table,
+    measured: list[int],
+    labelled: list[int],
+    amounts: dict[int, str],
+    dtype: str | None,
+) -> tuple[Array, Array, dict[int, Cells]]:
+    """The ``measured`` columns as points, which of them are complete, and the other columns whole."""
     blocks, masks = [], []
-    pieces: dict[str, list[Array | Cells]] = {role: [] for role in roles}
+    pieces: dict[int, list[Cells]] = {column: [] for column in (*labelled, *amounts)}
     with progress_bar(sys.stderr.isatty(), "read", "rows", table.row_count) as bar:
-        for batch in table.batches(set(features).union(*roles.values())):
-            points, complete = read_points(batch, features, dtype)
-            for role, columns in roles.items():
-                labels = ROLES[role].holds_labels
-                pieces[role].append(
-                    batch.labels(columns[0]) if labels else _amounts(batch, role, columns)
-                )
+        for batch in table.batches([*measured, *pieces]):
+            points, complete = read_points(batch, measured, dtype)
             blocks.append(points)
             masks.append(complete)
+            for c, held in pieces.items():
+                held.append(_amounts(batch, amounts[c], c) if c in amounts else batch.labels(c))
             bar.update(len(points))
-    points, complete = np.concatenate(blocks), np.concatenate(masks)
-    blocks.clear()
+    whole = {
+        column: _joined(held, pa.float64()) if column in amounts else _joined_labels(held)
+        for column, held in pieces.items()
+    }
+    return np.concatenate(blocks), np.concatenate(masks), whole
+
+
+def read_training(table: Table, names: Names, dtype: str | None, takes_words: bool) -> Training:
+    """The rows that have no missing value."""
+    roles = {role: table.find(names.of(role), f"in --{role}") for role in ROLES if names.of(role)}
+    features, categorical = _find_features(table, names, roles, takes_words)
+    measured = [column for column in features if column not in categorical]
+    amounts = {c: role for role in roles if not ROLES[role].holds_labels for c in roles[role]}
+    labelled = categorical + [c for role in roles if ROLES[role].holds_labels for c in roles[role]]
+    points, complete, whole = _gathered(table, measured, labelled, amounts, dtype)
     _refuse_total(table, points)
-    whole = {}
-    for role, held in pieces.items():
-        if ROLES[role].holds_labels:
-            whole[role] = joined_labels(held)
-        else:
-            whole[role] = pa.chunked_array([pa.array(np.concatenate(held), from_pandas=True)])
-        complete &= whole[role].is_valid().to_numpy()
-    if "label" in whole:
-        _refuse_measurements(whole["label"], names.label[0])
-    titles = feature_names(table, features)
+    for column in roles.get("label", ()):
+        _refuse_measurements(whole[column], table.names[column])
+    for held in whole.values():
+        complete &= held.is_valid().to_numpy()
+    measures = feature_names(table, measured)
     if not complete.any():
-        empty = [name for name, gaps in zip(titles, np.isnan(points).T, strict=True) if gaps.all()]
-        empty += [names.of(role)[0] for role, held in whole.items() if held.null_count == len(held)]
+        empty = [
+            name for name, gaps in zip(measures, np.isnan(points).T, strict=True) if gaps.all()
+        ]
+        empty += [table.names[c] for c, held in whole.items() if held.null_count == len(held)]
         cause = f"; there is none in {listed(empty)}" if empty and len(points) else ""
         raise ValueError(f"{table} has no row with a value in every column used{cause}")
-    return Training(
-        points if complete.all() else points[complete],
-        titles if table.named else None,
-        {ROLES[role].argument: held.filter(complete).to_numpy() for role, held in whole.items()},
-        complete,
-    )
+    points = points if complete.all() else points[complete]
+    named = {table.names[column]: held.filter(complete) for column, held in whole.items()}
+    arguments = {}
+    for role, columns in roles.items():
+        part = pa.table({table.names[column]: whole[column].filter(complete) for column in columns})
+        if role == "target":
+            part = part.cast(
+                pa.schema((name, dtype or points.dtype.name) for name in part.column_names)
+            )
+        arguments[ROLES[role].argument] = part if role == "target" else part[0].to_numpy()
+    titles = feature_names(table, features)
+    if categorical or (table.named and len(titles) <= _MOST_TABLE_COLUMNS):
+        points = pa.table(named | dict(zip(measures, points.T, strict=True))).select(titles)
+    axes = [titles.index(table.names[column]) for column in categorical]
+    return Training(points, titles if table.named else None, axes, arguments, complete)

@@ -10,6 +10,7 @@ except ImportError as error:
 
 from torchdensity.plot.densities import cells, curve, learning_curve, scatter
 from torchdensity.plot.groups import decision_regions, mean_shift
+from torchdensity.plot.predictions import outliers, regression
 from torchdensity.plot.regions import contours
 from torchdensity.plot.triangle import corner
 from torchdensity.plot.view import View, require
@@ -23,6 +24,8 @@ __all__ = [
     "learning_curve",
     "mean_shift",
     "model",
+    "outliers",
+    "regression",
     "scatter",
 ]
 
@@ -53,6 +56,10 @@ def model(estimator: Any, ax: Axes | None = None) -> Axes:
         return decision_regions(estimator, ax)
     if hasattr(estimator, "trajectories"):
         return mean_shift(estimator, ax)
+    if hasattr(estimator, "target_names_in_"):
+        return regression(estimator, ax)
+    if estimator._estimator_kind == "outlier_detector":
+        return outliers(estimator, ax)
     view = View(estimator, (1, 2))
     if view.dim == 1:
         return curve(estimator, ax)

@@ -5,6 +5,7 @@ hold far more or less than its mass there. The levels are therefore read off the
 points drawn from the density. More nodes only bring the region closer to the smallest one.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ from torchdensity.plot.style import Array, as_float64
 EMPTY = -1e12  # stands for a log density of minus infinity
 _TIE = 1e-4  # heights this close are one plateau
 _ROUNDS = 5
-_MOST_NODES = 150_000
+_NODES_A_ROUND = 30_000
 
 
 class Grid(NamedTuple):
@@ -89,12 +90,13 @@ def refined(
     frame = np.stack(np.meshgrid(*[np.linspace(0, 1, 65)] * 2), -1).reshape(-1, 2)
     nodes = np.vstack([frame, (seeds[~outside(seeds, limits)] - start) / span])
     heights = log_density(start + span * nodes)
-    for turn in range(_ROUNDS + 1):
+    finished = False
+    for turn in itertools.count(1):
         # Nodes closer than this would make triangles too thin to search.
         nodes, kept = np.unique((nodes * 2**23).round() @ [1, 1j], return_index=True)
         nodes, heights = np.stack([nodes.real, nodes.imag], 1) / 2**23, heights[kept]
         triangles = Triangulation(*nodes.T)
-        if turn == _ROUNDS or len(nodes) >= _MOST_NODES:
+        if finished:
             break
         edges = triangles.edges[heights[triangles.edges].max(1) >= levels[0] - 0.5]
         low, high = np.take_along_axis(edges, heights[edges].argsort(1), 1).T
@@ -106,10 +108,11 @@ def refined(
         found = log_density(start + span * new)
         bands = np.searchsorted(levels, [heights[low], heights[high], found])
         wrong = (np.ptp(bands, axis=0) > 0) & (np.abs(heights[high] - step * drop - found) > 0.05)
-        chosen = np.random.default_rng(0).permutation(np.flatnonzero(wrong))
-        # First the edges that would bridge a gap between two regions.
-        chosen = chosen[np.argsort(bands[2, chosen] >= bands[0, chosen], kind="stable")]
-        chosen = chosen[: _MOST_NODES // _ROUNDS]
+        # An edge across the gap between two regions shows most. Cutting it makes no new one, so
+        # the last round cuts only those.
+        bridging, finished = wrong & (bands[2] < bands[0]), turn == _ROUNDS
+        others = np.random.default_rng(0).permutation(np.flatnonzero(wrong & ~bridging))
+        chosen = np.append(np.flatnonzero(bridging), others[: 0 if finished else _NODES_A_ROUND])
         if not len(chosen):
             break
         nodes, heights = np.vstack([nodes, new[chosen]]), np.append(heights, found[chosen])

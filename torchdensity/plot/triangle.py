@@ -27,7 +27,7 @@ class _Binned(NamedTuple):
 
     chain: Chain
     weights: Array
-    half: Array
+    quarter: Array
     probes: Array  # evenly weighted rows
     limits: Array
     cells: list[Array]
@@ -39,7 +39,7 @@ class _Binned(NamedTuple):
         return self.limits[axis, 0] + steps * np.diff(self.limits[axis])
 
     def density(self, *axes: int) -> Array:
-        shares = marginals.smoothed([self.cells[axis] for axis in axes], self.weights, self.half)
+        shares = marginals.smoothed([self.cells[axis] for axis in axes], self.weights, self.quarter)
         # The slope carries on for the half cell to each end.
         ends = (np.pad(shares, 1, "edge") + np.pad(shares, 1, "reflect", reflect_type="odd")) / 2
         return ends.clip(0) / (np.diff(self.limits[list(axes)]) / CELLS).prod()
@@ -65,7 +65,9 @@ def _binned(chain: Chain, largest_mass: float) -> _Binned:
         cell = ((values - low) * (CELLS / (high - low))).clip(0, CELLS - 1).astype(int)
         cells.append(np.where((values < low) | (values > high), CELLS, cell))
     far = outside(points, with_margin(limits, 0.5)) & (weights > 1e-3 * weights.mean())
-    return _Binned(chain, weights, marginals.halves(weights), probes, limits, cells, int(far.sum()))
+    return _Binned(
+        chain, weights, marginals.quarters(weights), probes, limits, cells, int(far.sum())
+    )
 
 
 def _interval(sample: _Binned, axis: int, density: Array, mass: float) -> tuple[float, float, str]:

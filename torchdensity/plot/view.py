@@ -88,7 +88,7 @@ class View:
             self.limits = read_limits(limits, dim)
         else:
             self.limits = self._limits_of_data(least_share)
-            self._make_room_for_tails()
+            self._make_room_for_tails(least_share)
         self.points = self.wrapped(self.points)
 
     def _placed(self, rows: torch.Tensor, vectors: bool = False) -> Array:
@@ -140,6 +140,10 @@ class View:
         limits = bulk(points, None if self.weights is None else self.weights[rows], least_share)
         if is_map:
             reach = np.degrees(reach) / [np.cos(np.radians(np.abs(limits[1]).max())), 1]
+        if str(getattr(self.estimator, "bandwidth", "")) == "auto" and not self.spherical:
+            # Its kernels may sit well inside the data, so only draws show how far they reach.
+            spans = np.diff(limits)[:, 0]
+            reach = np.where(spans > 0, np.minimum(reach, 0.08 * spans), reach)
         share = 0.15 if hasattr(self.estimator, "loo_log_prob") and not reach.any() else 0.05
         limits = with_margin(limits, share, reach)
         for axis, (period, known) in enumerate(zip(self.periods, self.categories, strict=True)):
@@ -148,21 +152,31 @@ class View:
             elif period is not None and not is_map:
                 start = -period / 2 if points[:, axis].min() < 0 else 0
                 limits[axis] = start, start + period
-            elif (ends := self.bounds[axis]) is not None and any(end is not None for end in ends):
-                limits[axis] = np.clip(limits[axis], *ends)
+            else:
+                limits[axis] = _within(limits[axis], self.bounds[axis])
         return limits
 
-    def _make_room_for_tails(self) -> None:
+    def _make_room_for_tails(self, least_share: float) -> None:
         """Kernels may be far wider than the typical one, so the model's own draws have a say."""
-        if self.binned or self.spherical or not hasattr(self.estimator, "sample"):
+        samples = isinstance(self.estimator, DensityEstimator) and hasattr(self.estimator, "sample")
+        if self.binned or self.spherical or not samples:
             return
         strays = np.average(outside(self.wrapped(self.points), self.limits), weights=self.weights)
-        draws, tail = self.draws(8000), 0.002 + 1.3 * strays
-        near = ~outside(draws, with_margin(self.limits, 1.0))
+        draws, tail = self.draws(8000), min(0.002, (1 - least_share) / 40) + 1.3 * strays
+        near = ~outside(draws, with_margin(self.limits, 1.0, 2 * self._kernel_reach()))
         if near.any() and tail < 0.5:
-            low, high = np.quantile(draws[near], [tail, 1 - tail], axis=0)
-            ends = np.minimum(self.limits[:, 0], low), np.maximum(self.limits[:, 1], high)
-            self.limits = np.stack(ends, 1)
+            self.include(np.quantile(draws[near], [tail, 1 - tail], axis=0), margin=0)
+
+    def include(self, points: Array, margin: float = 0.05) -> None:
+        """Widen the limits to show these points."""
+        ends = np.stack([np.nanmin(points, 0), np.nanmax(points, 0)], 1)
+        low, high = (ends + margin * np.diff(ends) * [-1, 1]).T
+        for axis, bounds in enumerate(self.bounds):
+            if self.periods[axis] is None and self.categories[axis] is None:
+                ends = np.array(
+                    [min(self.limits[axis, 0], low[axis]), max(self.limits[axis, 1], high[axis])]
+                )
+                self.limits[axis] = _within(ends, bounds)
 
     def wrapped(self, points: Array) -> Array:
         points = points.copy()
@@ -207,6 +221,10 @@ class View:
             if known is not None:
                 axis.set_ticks(range(len(known)), [str(name) for name in known], **PLAIN)
             (ax.set_xlim if axis is ax.xaxis else ax.set_ylim)(min(shown), max(shown))
+        if self.spherical and self.dim == 2 and np.abs(self.limits[0]).max() > 180:
+            ax.xaxis.set_major_formatter(
+                lambda x, _: f"{180 - (180 - x) % 360:g}".replace("-", "\u2212")
+            )
         places = [_PLACES.get(name.strip().lower()) for name in self.names]
         if set(places) == {"latitude", "longitude"}:
             latitudes = self.limits[places.index("latitude")]
@@ -240,6 +258,10 @@ class View:
         else:
             style = {"s": dot_area(len(rows)), "c": colour, "lw": 0, **style}
             ax.scatter(points[:, 0], points[:, 1], **style)
+
+
+def _within(ends: Array, bounds: tuple[float | None, float | None] | None) -> Array:
+    return ends if bounds is None or all(end is None for end in bounds) else ends.clip(*bounds)
 
 
 def _angles(vectors: Array) -> Array:
