@@ -106,7 +106,11 @@ def learn_bandwidth(
     """
     together = GuardedLikelihood(sample, keep_ties=False)
     first = _climb(together, start, random_state, progress)
-    if sample.guarded.counts.max() == 1 or not sample.guarded.steps.all():
+    if (
+        sample.guarded.counts.max() == 1
+        or not sample.guarded.steps.all()
+        or sample.groups is not None
+    ):
         return first
     tied = GuardedLikelihood(sample, keep_ties=True)
     second = _climb(tied, first.bandwidths[-1], random_state, progress)

@@ -31,6 +31,7 @@ class Sample(NamedTuple):
     kernel: Kernel
     space: Space
     widest: list[float]  # the largest useful deviation along each axis
+    groups: Tensor | None = None  # numbered from 0; a group is held out together
 
 
 def _on_sphere(guarded: Guarded, vectors: Tensor) -> Guarded:
@@ -51,6 +52,13 @@ def guarded_sample(request: Request) -> tuple[Sample, Tensor]:
     if guarded.acted:
         rows = torch.from_numpy(guarded.rows).to(data.device)
         data, scales = data[rows], None if scales is None else scales[rows]
+    groups = request.groups
+    if groups is not None:
+        groups = groups[torch.from_numpy(guarded.rows).to(groups.device)].unique(
+            return_inverse=True
+        )[1]
+        if not groups.any():
+            raise ValueError("groups must name at least two groups, so that one can be held out")
     if request.space.spherical:
         axes, guarded = torch.arange(data.shape[1], device=data.device), _on_sphere(guarded, data)
     else:
@@ -73,6 +81,7 @@ def guarded_sample(request: Request) -> tuple[Sample, Tensor]:
         space,
         # Past the length of its axis a kernel is flat, and the likelihood has nowhere left to go.
         [30.0 if space.spherical else axis.length for axis in space.each_axis(len(axes))],
+        groups,
     ), axes
 
 
@@ -80,7 +89,7 @@ class GuardedLikelihood:
     """The mean held-out log density of distinct rows, as a function of the bandwidth's factor."""
 
     def __init__(self, sample: Sample, keep_ties: bool) -> None:
-        data, scales, guarded, kernel, self.space, self.widest = sample
+        data, scales, guarded, kernel, self.space, self.widest, self.groups = sample
         self.data, self.kernel = data[None], kernel
         self.scales = None if scales is None else scales[None]
         self.steps = torch.from_numpy(guarded.steps).to(data.device, widest_float(data.device))
@@ -120,13 +129,17 @@ class GuardedLikelihood:
         held_out = data if rows is None else data[:, rows]
         rows = torch.arange(data.shape[1], device=data.device) if rows is None else rows
         bandwidth = bandwidth._replace(scales=self.scales)
-        self._mixture = mixture = (
-            make_mixture(data, bandwidth, self.kernel.name, weights, self.space, None, True, True)
-            if self._mixture is None
-            else self._mixture.with_bandwidth(bandwidth)
-        )
+        if self._mixture is None:
+            name = self.kernel.name
+            mixture = make_mixture(data, bandwidth, name, weights, self.space, None, True, True)
+            if self.groups is not None:
+                mixture = mixture.owned_by(self.groups, data.shape[1])
+        else:
+            mixture = self._mixture.with_bandwidth(bandwidth)
+        self._mixture = mixture
         if self.own is None or weights is None:
-            values = mixture.log_prob(held_out, rows[None]).to(factor.dtype)
+            owners = rows if self.groups is None else self.groups[rows]
+            values = mixture.log_prob(held_out, owners[None]).to(factor.dtype)
         else:
             ties = (weights - self.own)[:, rows].to(factor.dtype)
             log_ties = ties.log()

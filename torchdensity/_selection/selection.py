@@ -58,6 +58,8 @@ def _rule_of_thumb(
 
 def _per_axis(request: Request, kind: str) -> Selection:
     data, dim = request.data, request.data.shape[1]
+    if request.groups is not None and request.bandwidth == "lscv":
+        raise ValueError("bandwidth: 'lscv' cannot hold groups out together; use 'loo' or 'auto'")
     if dim > 1 and request.bandwidth == "lscv":
         raise ValueError(f"bandwidth: 'lscv' is for one dimension, but X has {dim}; use 'loo'")
     if dim > 1 and kind != "diagonal":

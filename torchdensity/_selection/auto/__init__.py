@@ -1,6 +1,5 @@
 """``bandwidth="auto"``: choosing the kernels' shapes, widths and centres by held-out score."""
 
-from torchdensity._selection.auto.building import Parts as Parts
 from torchdensity._selection.auto.building import build as build
 from torchdensity._selection.auto.calibration import held_out_scores as held_out_scores
 from torchdensity._selection.auto.calibration import (

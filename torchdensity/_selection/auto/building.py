@@ -1,13 +1,11 @@
 """From a choice and the rows to the kernels of a model."""
 
-from typing import NamedTuple
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchdensity._model.local import DenseCovariances, LocalCovariances, LowRankCovariances
-from torchdensity._model.warp import Warp
+from torchdensity._model.parts import Parts
 from torchdensity._runtime.tensors import widest_float
 from torchdensity._selection.auto.choice import Choice
 from torchdensity._selection.auto.frame import Frame, walls_of
@@ -15,19 +13,6 @@ from torchdensity._selection.auto.kernels import Kernels, Maker
 from torchdensity._selection.auto.rows import Rows, box_of, read_rows
 from torchdensity._selection.request import Request
 from torchdensity._selection.rules import kernel_ratio
-
-
-class Parts(NamedTuple):
-    """K kernels in warped coordinates, on the data's device. A row of no weight has none."""
-
-    warp: Warp | None  # in the widest float type; its slope is 1 at the data's median
-    centres: Tensor  # (K, D) in the data's type
-    weights: Tensor | None  # (K,) in the data's type, and in no particular unit; None if all equal
-    owners: Tensor  # (K,) rows of the data, in no particular order
-    bandwidth: Tensor  # (), (D,) or (D, D) in the widest type; beside ``local``, the typical one
-    scales: Tensor | None  # (K,)
-    local: LocalCovariances | None  # takes the place of ``bandwidth``
-    cut: bool  # the walls cut the mixture, which is then renormalised; otherwise they reflect it
 
 
 def spread_rows(choice: Choice, rows: Rows, request: Request) -> Rows:

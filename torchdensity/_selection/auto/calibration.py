@@ -7,19 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchdensity._model.bandwidth import Bandwidth
-from torchdensity._model.local_sum import LocalSum
-from torchdensity._model.making import make_mixture
-from torchdensity._model.space import FREE, Axis, Space
-from torchdensity._selection.auto.building import Parts, assemble, spread_rows
+from torchdensity._model.density import Density
+from torchdensity._model.parts import Parts
+from torchdensity._selection.auto.building import assemble, spread_rows
 from torchdensity._selection.auto.cells import Cells, find_cells
 from torchdensity._selection.auto.choice import Choice
 from torchdensity._selection.auto.choosing import SAMPLE_ROWS, warp_for, without_strays
 from torchdensity._selection.auto.frame import fit_frame, walls_of
-from torchdensity._selection.auto.gaussians import Box
-from torchdensity._selection.auto.kernels import Kernels
 from torchdensity._selection.auto.pilot import Ladder, joined
-from torchdensity._selection.auto.rows import Rows, box_of, deal, find_families, on_host, read_rows
+from torchdensity._selection.auto.rows import Rows, deal, find_families, read_rows
 from torchdensity._selection.request import Request
 from torchdensity._selection.selection import select_bandwidth
 
@@ -78,42 +74,8 @@ def _refitted(choice: Choice, rows: Rows, request: Request) -> Choice:
 
 
 def _log_prob(parts: Parts, request: Request, queries: Tensor) -> Tensor:
-    space, log_slope = request.space, torch.zeros_like(queries[:, 0])
-    weights = torch.ones_like(parts.centres[:, 0]) if parts.weights is None else parts.weights
-    box = box_of(space, queries.shape[1])
-    if parts.warp is not None:
-        log_slope = parts.warp.log_slope(queries).sum(1)
-        queries = parts.warp.forward(queries).to(queries.dtype)
-        box = Box(*parts.warp.to(box.low.device).forward(torch.stack(box)))
-        ends = zip(space.axes, box.low.tolist(), box.high.tolist(), strict=False)
-        space = Space(tuple(Axis(low, high, axis.period) for axis, low, high in ends))
-    bandwidth = Bandwidth.of(parts.bandwidth, parts.scales)
-    if parts.cut:
-        factor = on_host(bandwidth.factor[0])
-        shared = (
-            factor @ factor.T
-            if factor.ndim == 2
-            else (factor * torch.ones_like(box.low)).square().diag()
-        )
-        scales = None if parts.scales is None else on_host(parts.scales)
-        local = parts.local and parts.local.to(box.low.device)
-        kernels = Kernels(
-            on_host(parts.centres), on_host(weights), parts.owners.cpu(), shared, scales, local
-        )
-        log_slope = log_slope - float(
-            (kernels.weights @ kernels.inside(box) / kernels.weights.sum()).log()
-        )
-    if parts.local is not None:
-        summed = LocalSum(parts.centres, parts.local, (weights / weights.sum()).log())
-        return summed.log_sum(queries) + log_slope
-    mixture = make_mixture(
-        parts.centres[None],
-        bandwidth,
-        request.kernel.name,
-        weights[None],
-        FREE if parts.cut else space,
-    )
-    return mixture.log_prob(queries[None])[0] + log_slope
+    density = Density(parts, request.space, request.kernel.name, len(request.data), queries.dtype)
+    return density.log_prob(queries[None])[0]
 
 
 @torch.no_grad()
@@ -148,8 +110,8 @@ def held_out_scores_of_rule(request: Request, bandwidth: Tensor, scales: Tensor 
             groups = None if request.groups is None else request.groups[owners]
             changes = {"data": centres, "weights": weights, "scales": own_scales, "groups": groups}
             value = select_bandwidth(dataclasses.replace(request, counts=None, **changes)).bandwidth
-        return _log_prob(
-            Parts(None, centres, weights, owners, value, own_scales, None, False), request, queries
-        )
+        cut = request.space.bounded and value.ndim == 2 and data.shape[1] > 1
+        parts = Parts(None, centres, weights, None, value, own_scales, None, cut)
+        return _log_prob(parts, request, queries)
 
     return _cross_fit(request, rows, cells, tied, score)

@@ -23,6 +23,7 @@ _ENOUGH_KERNELS, _MOST_DRAWS = int(T("ENOUGH", 2048)), 8
 _CHUNK_ROWS = 2**14
 # A row this many deviations beyond a component's usual radius is not of it, and stays near home.
 _PULL_MARGIN = 3.0
+_METRIC_RIDGE = 0.3
 _SCALE_LIMIT = 30.0
 _MOST_JOINT_WALLS = 12
 
@@ -220,17 +221,9 @@ class Maker:
         """The mean of each row and its nearest others, and their covariance if it is to be dense."""
         points = self.rows.values
         if self._neighbours.shape[1] < count:
-            whitened = (points @ inverse_of(torch.linalg.cholesky(self.pilot.pooled)).T).float()
-            if T("METRIC", 0) == 1:
-                whitened = (points / self.pilot.pooled.diagonal().sqrt()).float()
-            if T("METRIC", 0) == 2:
-                whitened = (points / points.std(0)).float()
-            if T("METRIC", 0) == 3:
-                p = self.pilot.pooled
-                whitened = (
-                    points
-                    @ inverse_of(torch.linalg.cholesky(p + p.diagonal().diag() * T("MR", 0.3))).T
-                ).float()
+            # Whitening alone would let the noise in thin directions pick the neighbours.
+            metric = self.pilot.pooled + _METRIC_RIDGE * self.pilot.pooled.diagonal().diag()
+            whitened = (points @ inverse_of(torch.linalg.cholesky(metric)).T).float()
             self._neighbours = nearest(whitened[None], whitened[None], count, checked=True)[1][0]
         if count not in self._scatters:
             means, scatters = [], []
@@ -258,8 +251,6 @@ class Maker:
             )
         else:
             floors = (self.pilot.covariances * smoothing.floor)[self.middle]
-            if T("POOLED", 0):
-                floors = (base * smoothing.floor).expand_as(floors).clone()
             local = LocalCovariances.of(floors.add_(scatters, alpha=smoothing.spread))
         centres = points.lerp(means, smoothing.shrink)
         kernels = Kernels(centres, weights, torch.arange(len(points)), base, None, local)

@@ -25,7 +25,7 @@ SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 # Keeps exactly dependent columns invertible; coordinates are in units of their spread.
 _LEAST_VARIANCE = 1e-10
 # Imagined rows that hold a component's size, and for each axis its shape, to the pooled one.
-_SIZE_PRIOR, _SHAPE_PRIOR = T("SIZE", 0.05), T("SHAPE", 0.5)
+_SIZE_PRIOR, _SHAPE_PRIOR = T("SIZE", 0.05), T("SHAPE", 0.8)
 _STEPS, _SETTLED_NATS = int(T("STEPS", 30)), T("SETTLED", 0.03)
 _WIDEST_BEYOND_WALLS, _FARTHEST_BEYOND_WALLS = T("CAP", 6), T("FAR", 6)
 
@@ -188,7 +188,7 @@ class Ladder:
         mixtures, shares = self.single(ridge), self.weights[:, None]
         if self.box is not None and self.terms is not None:
             seen = mixtures
-            for _ in range(int(T("ONESTEPS", 30))):
+            for _ in range(int(T("ONESTEPS", 20))):
                 mixtures = _untruncated(seen, mixtures, self.box)
         yield mixtures
         for size in SIZES[1:] if self.terms is not None else ():

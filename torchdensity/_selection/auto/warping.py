@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from torchdensity._selection.auto.pilot import T
 from torchdensity._model.space import Axis
 from torchdensity._model.warp import LOGARITHM, Warp
+from torchdensity._selection.auto.pilot import T
 
 _ROWS = 1500
 _POWERS = (LOGARITHM, 0.25, 0.5)
@@ -41,7 +41,9 @@ def _candidates(column: Tensor, axis: Axis) -> Warp:
     level = {-1: _level_at(ordered - axis.low), 1: _level_at(axis.high - ordered.flip(0))}
     for end, inner, side in ((low, ordered[third], -1), (high, ordered[-1 - third], 1)):
         # Fresh rows fall about this far past the last one, and must not meet the bend.
-        nearest = spread if level[side] else min(max(abs(float(inner) - end), 1e-9 * spread), spread)
+        nearest = (
+            spread if level[side] else min(max(abs(float(inner) - end), 1e-9 * spread), spread)
+        )
         for step in range(_DISTANCES):
             distance = nearest * (2 * spread / nearest) ** (step / (_DISTANCES - 1))
             bends.append((end + side * distance, distance / 2))
