@@ -6,16 +6,11 @@ nats, the column's penalty.
 """
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchdensity._engine.mean import kernel_means
-from torchdensity._engine.mean_job import Terms
-from torchdensity._model.mixture import Mixture, sum_of_others
-from torchdensity._model.smoothing import OwnAxes, relative_log_weights, row_numbers
 from torchdensity._runtime.categorical import Categories, as_codes, from_codes
 from torchdensity._runtime.tensors import cast
 
@@ -123,62 +118,3 @@ class CategoryKernel(NamedTuple):
         chance = self.penalties.new_empty(2, *own.shape).uniform_(generator=generator)
         other = (own + 1 + (chance[1] * (sizes - 1)).long()) % sizes
         return torch.where(chance[0] < log_kept(self.penalties, self.sizes).exp(), own, other)
-
-    def log_prob(self, mixture: Mixture, query: Rows, exclude: Tensor | None = None) -> Tensor:
-        """(M,) in one fused pass, for a plain mixture with no scales; ``exclude`` (M,) names kernels."""
-        assert query.codes is not None
-        assert mixture.bandwidth.scales is None
-        axes = OwnAxes(mixture.centres, mixture.bandwidth)
-        data = axes.data
-        weights, rows = mixture.weights, None if exclude is None else exclude[None]
-        terms = Terms(
-            axes(query.numbers[None]),
-            data,
-            axes.widths,
-            log_weights=None if weights is None else relative_log_weights(weights, data.dtype),
-            penalties=cast(self.penalties, data.dtype)[None],
-            query_codes=query.codes[None],
-            data_codes=self.codes[None],
-            query_ids=rows,
-            data_ids=None if rows is None else row_numbers(data),
-        )
-        shift = self.log_scale(query.codes) - mixture.log_normaliser(rows)[0]
-        if weights is not None:
-            shift = shift + cast(weights.detach().max(), shift.dtype).log()
-        value = kernel_means(terms, mixture.kernel)[0][0, :, 0] + shift
-        infinite = query.numbers.isinf().any(1) & ~query.numbers.isnan().any(1)
-        return cast(value.masked_fill(infinite, -math.inf), query.numbers.dtype)
-
-    def log_prob_by_weights(
-        self,
-        log_prob_under: Callable[[Tensor, Tensor], Tensor],
-        weights: Tensor,
-        codes: Tensor,
-        left_out: tuple[Tensor, Tensor] | None = None,
-    ) -> Tensor:
-        """(M,) for any mixture: p(x, c) = P(c) p(x | c), where c only changes the kernels' weights.
-
-        Args:
-            log_prob_under: from weights (kernels,) and some queries' numbers in ``codes``, to their
-                numeric log densities under those weights, less any row left out.
-            weights: (kernels,), in the widest float type.
-            left_out: the row (M,) that each query leaves out, and the row (kernels,) of each kernel.
-        """
-        combinations, which = codes.unique(dim=0, return_inverse=True)
-        order = which.argsort(stable=True)
-        groups, parts = order.split(which.bincount().tolist()), [weights[:0]]
-        for combination, queries in zip(combinations, groups, strict=False):
-            logs = self.log_factors(combination)
-            unit = logs.detach().masked_fill(weights == 0, -math.inf).max()
-            own = weights * (logs - unit).clamp(-LARGEST_PENALTY, 0).exp()
-            share = _total(own, left_out, queries) / _total(weights, left_out, queries)
-            parts.append(log_prob_under(own, queries) + share.log() + unit)
-        return torch.cat(parts)[order.argsort()]
-
-
-def _total(weights: Tensor, left_out: tuple[Tensor, Tensor] | None, queries: Tensor) -> Tensor:
-    if left_out is None:
-        return weights.sum()
-    rows, owners = left_out[0][queries], left_out[1]
-    count = int(torch.maximum(rows.max(), owners.max())) + 1
-    return sum_of_others(weights.new_zeros(count).index_add(0, owners, weights))[rows]

@@ -76,6 +76,7 @@ def sampled_levels(density: Density, seed: int) -> Tensor:
     if (
         type(mixture) in (Mixture, FoldedMixture)
         and mixture.kernel == "gaussian"
+        and type(density) is Density
         and not density.parts.cut
         and dim <= 8
     ):

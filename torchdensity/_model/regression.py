@@ -38,6 +38,9 @@ class Smoother:
         self.rows, self.widths, self.penalties = rows, widths, penalties
         self.log_weights, self.values, self.dtype = log_weights, values, rows.numbers.dtype
         self.kept: Kept | None = {} if reused else None
+        self.ids: Tensor | None = (
+            None  # what ``exclude`` is compared with, if not the rows' numbers
+        )
         self.box = rows.numbers.detach().amin(0), rows.numbers.detach().amax(0)
 
     def carrying(self, values: Tensor, reused: bool = True) -> "Smoother":
@@ -64,6 +67,7 @@ class Smoother:
         def batched(tensor: Tensor | None) -> Tensor | None:
             return None if tensor is None else tensor[None]
 
+        ids = batched(self.ids)
         return Terms(
             query.numbers[None],
             data,
@@ -74,7 +78,7 @@ class Smoother:
             query_codes=batched(query.codes),
             data_codes=batched(self.rows.codes),
             query_ids=batched(exclude),
-            data_ids=None if exclude is None else row_numbers(data),
+            data_ids=None if exclude is None else row_numbers(data) if ids is None else ids,
         )
 
     def __call__(self, query: Rows, exclude: Tensor | None = None) -> tuple[Tensor, Tensor]:

@@ -95,6 +95,18 @@ def _past_walls(
 
 def conditional(density: Density, given: list[int], values: Tensor) -> Parts:
     """Of the other axes, where the ``given`` ones take ``values``, which lie within their bounds."""
+    rest, centres, weights, narrowed = _given(density, given, values)
+    return _sliced(density, rest, centres, weights, density.parts.owners, narrowed)
+
+
+def shares_at(density: Density, point: Tensor) -> Tensor:
+    """(K,): each kernel's share of the density at a point."""
+    return _given(density, list(range(len(point))), point)[2]
+
+
+def _given(
+    density: Density, given: list[int], values: Tensor
+) -> tuple[list[int], Tensor, Tensor, Bandwidth]:
     mixture, parts = density.mixture, density.parts
     centres, bandwidth = mixture.centres[0].to(mixture.wide), mixture.bandwidth
     rest = [d for d in range(centres.shape[1]) if d not in given]
@@ -126,4 +138,4 @@ def conditional(density: Density, given: list[int], values: Tensor) -> Parts:
             logs = logs + (-0.5 * steps.square()).logsumexp(1)
     logs = logs if parts.weights is None else logs + parts.weights.log()
     weights = logs.nan_to_num(-math.inf, math.inf, -math.inf).softmax(0)
-    return _sliced(density, rest, centres[:, rest] + moves, weights, parts.owners, narrowed)
+    return rest, centres[:, rest] + moves, weights, narrowed

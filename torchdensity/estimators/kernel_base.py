@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from torchdensity._kernels.lookup import KernelLike, find_kernel, kernel_name
 from torchdensity._model.bandwidth import BANDWIDTH_TYPES, Bandwidth
+from torchdensity._model.categorical_density import CategoricalDensity
+from torchdensity._model.categories import Columns
 from torchdensity._model.density import Density
 from torchdensity._model.parts import Parts
 from torchdensity._model.questions import sampled_levels
@@ -17,9 +19,10 @@ from torchdensity._runtime.arguments import as_generator, check_rtol
 from torchdensity._runtime.tensors import as_float_tensor, cast, widest_float
 from torchdensity._runtime.upstream import is_transformed, revision
 from torchdensity._selection.selection import check_usable
-from torchdensity.estimators.base import fitting
+from torchdensity.estimators.base import column_labels, fitting
 from torchdensity.estimators.density import CalibratedDensity, excluded_rows, sample_shape
 from torchdensity.estimators.distribution import KernelDistribution
+from torchdensity.estimators.kernel_categories import labelled
 from torchdensity.estimators.kernel_rows import Rows
 
 # The state that follows from the rows, which ``_pending`` may have yet to work out.
@@ -30,10 +33,17 @@ DERIVED = (
 
 
 class KernelModel(CalibratedDensity):
-    _tensors = ("data_", "weights_", "counts_", "_groups", "_choice", *DERIVED[:4])
-    _facts: ClassVar[tuple[str, ...]] = ("_kernel", "_rule", "_adapted", "_schedule", *DERIVED[4:])
+    _tensors = ("data_", "weights_", "counts_", "_groups", "_choice", "_penalties", *DERIVED[:4])
+    _facts: ClassVar[tuple[str, ...]] = (
+        "_kernel",
+        "_rule",
+        "_adapted",
+        "_schedule",
+        "_table_kind",
+        *DERIVED[4:],
+    )
     _extra_keys = frozenset({"log_stretch", "reference_factor"})
-    _if_absent: ClassVar[dict[str, Any]] = {"_rule": None, "_schedule": None}
+    _if_absent: ClassVar[dict[str, Any]] = dict.fromkeys(("_rule", "_schedule", "_table_kind"))
 
     bandwidth: Any
     trainable: bool
@@ -59,6 +69,8 @@ class KernelModel(CalibratedDensity):
     _rule: str | None  # that gave the bandwidth
     _adapted: bool  # the scales were derived, not given
     _schedule: dict[str, Any] | None  # when, and under which settings, the last choice was made
+    _penalties: Tensor | None = None  # of the categorical columns
+    _table_kind: str | None = None  # the library whose table had such columns
     _pending: Callable[[], dict[str, object]] | None = None
 
     def __init__(self, ignored: dict[str, Any], /, **parameters: Any) -> None:
@@ -70,7 +82,11 @@ class KernelModel(CalibratedDensity):
                 self.log_stretch = nn.Parameter(torch.zeros(()))
 
     def _space(self) -> Space:
+        """Of the numeric columns."""
         raise NotImplementedError
+
+    def _columns(self) -> Columns:
+        return Columns(self._categories, self.data_.shape[1])
 
     def _rows(self) -> Rows:
         scales = None if self._adapted else self.scales_
@@ -158,7 +174,7 @@ class KernelModel(CalibratedDensity):
     def bandwidth_(self) -> Tensor:
         """The typical kernel's bandwidth in data units: (), (D,) or (D, D). Differentiable if trainable.
 
-        A matrix that float32 cannot hold stays float64.
+        It covers the numeric columns. A matrix that float32 cannot hold stays float64.
         """
         self._require_fitted()
         wide = self._wide_bandwidth()
@@ -169,17 +185,29 @@ class KernelModel(CalibratedDensity):
                 return wide.clone()
         return value
 
+    @property
+    def smoothing_(self) -> Tensor | None:
+        """For each categorical column, the share of a row's mass that the other categories get."""
+        self._require_fitted()
+        return None if self._penalties is None else self._columns().smoothing(self._penalties)
+
     # The density
 
     def _made_density(self, dtype: torch.dtype, reused: bool) -> Density:
+        rows = None if self._penalties is None else self._columns().split(self.data_)
         if self._parts is None:
+            centres = self.data_ if rows is None else rows.numbers
             masses = Rows(self.data_, self.weights_, None, self.counts_).masses
-            parts = Parts(None, self.data_, masses, None, self._bandwidth, self.scales_)
+            parts = Parts(None, centres, masses, None, self._bandwidth, self.scales_)
         else:
             parts = Parts.from_state(self._parts)
         kernel, rtol = kernel_name(self._kernel), check_rtol(self.rtol)
         fixed = self.reference_factor is None
-        return Density(parts, self._space(), kernel, len(self.data_), dtype, rtol, reused, fixed)
+        arguments = (parts, self._space(), kernel, len(self.data_), dtype, rtol, reused, fixed)
+        if rows is None or rows.codes is None or self._penalties is None:
+            return Density(*arguments)
+        seen = len(self.data_) if self.counts_ is None else float(self.counts_.sum())
+        return CategoricalDensity(self._columns(), rows.codes, self._penalties, seen, *arguments)
 
     def _density(self, dtype: torch.dtype = torch.float32) -> Density:
         """For queries of ``dtype`` or the data's type, whichever is wider."""
@@ -230,7 +258,10 @@ class KernelModel(CalibratedDensity):
         return density.without_a_share(points, own, 1 / rows.counts.clamp_min(1))[0]
 
     def rsample(self, n: Any = 1, generator: Any = None, *, random_state: Any = None) -> Tensor:
-        """Like :meth:`sample`, keeping the gradient to a trainable bandwidth."""
+        """Like :meth:`sample`, keeping the gradient to a trainable bandwidth.
+
+        It is always a tensor, in which a text category is its position in ``categories_``.
+        """
         shape, density = sample_shape(n), self._density()
         generator = as_generator(generator, self.data_.device, random_state)
         return self._as_samples(density.draw(shape.numel(), generator), shape)
@@ -238,14 +269,19 @@ class KernelModel(CalibratedDensity):
     @torch.no_grad()
     def sample(
         self, n: Any = 1, generator: Any = None, *, random_state: Any = None, n_samples: Any = None
-    ) -> Tensor:
+    ) -> Any:
         """Draw ``n`` points, or a shape of them; the generator defaults to torch's own.
 
-        ``random_state`` and ``n_samples`` are scikit-learn's names for the same two.
+        The result is a tensor. But categories come with their labels: in a table like the fitted one,
+        or else, if some are text, in an array of objects. ``random_state`` and ``n_samples`` are
+        scikit-learn's names for the same two arguments.
         """
-        return self.rsample(
+        points = self.rsample(
             n if n_samples is None else n_samples, generator, random_state=random_state
         )
+        if self._categories is None:
+            return points
+        return labelled(points, self._categories, column_labels(self.__dict__), self._table_kind)
 
     @torch.no_grad()
     def level(self, mass: Any) -> Tensor:

@@ -5,12 +5,16 @@ from typing import Any, Self, cast
 import numpy as np
 from torch import Tensor
 
+from torchdensity._kernels.formulas import GAUSSIAN
 from torchdensity._kernels.lookup import KernelLike, find_kernel
+from torchdensity._model.categorical_density import STAND_IN_WIDTH
+from torchdensity._model.categories import Columns
 from torchdensity._model.folded import check_supported
 from torchdensity._model.space import Space, read_space
-from torchdensity._runtime.tables import by_label
+from torchdensity._runtime.tables import as_table, by_label
 from torchdensity._selection.request import Request
 from torchdensity.estimators.base import column_labels
+from torchdensity.estimators.kernel_categories import split_bandwidth
 from torchdensity.estimators.kernel_choice import is_auto
 from torchdensity.estimators.kernel_questions import Questions
 
@@ -37,7 +41,8 @@ class KernelDensity(Questions):
         progress: show a progress bar while "auto" or "loo" runs.
         warp: straighten skewed and heavy-tailed columns first. None is as for ``adaptive``.
         categorical: the columns that hold categories; None takes a table's text, boolean and
-            categorical ones.
+            categorical ones. In a (D,) bandwidth such a column's entry is its smoothing, which is
+            otherwise learned.
         max_rows: keep only so many of the newest rows.
 
     >>> kde = KernelDensity(bandwidth=1.0).fit([0.0, 1.0, 3.0])
@@ -91,6 +96,12 @@ class KernelDensity(Questions):
             max_rows=max_rows,
         )
 
+    def _fit_points(self, X: Any) -> tuple[Tensor, dict[str, Any]]:
+        stay = not is_auto(self.bandwidth)
+        data, facts = self._training_points(X, categorical=self.categorical, numbers_stay=stay)
+        table = facts["_categories"] and as_table(X, "X")
+        return data, facts | {"_table_kind": table.frame.implementation.value if table else None}
+
     def _request(
         self, new: Tensor, facts: dict[str, Any], **common: Any
     ) -> tuple[Request, dict[str, Any]]:
@@ -101,23 +112,37 @@ class KernelDensity(Questions):
                 for name in ("bandwidth", "bounds", "period")
             )
         kernel, space = find_kernel(self.kernel), read_space(bounds, period, new.shape[1])
+        state = {"_kernel": self.kernel, "_penalties": None, **space.facts}
+        kind, switches = (
+            self.bandwidth_type,
+            {name: self._switch(name) for name in ("adaptive", "warp")},
+        )
+        if facts["_categories"] is not None:
+            columns = Columns(facts["_categories"], new.shape[1])
+            if space.select(columns.categorical).axes:
+                raise ValueError("bounds and period must be None for a categorical column")
+            bandwidth, state["_penalties"] = split_bandwidth(bandwidth, columns, new)
+            new, common["data"] = (columns.split(x).numbers for x in (new, common["data"]))
+            space = space.select(columns.numeric)
+            if not columns.numeric:
+                bandwidth, kind, switches, common["scales"] = STAND_IN_WIDTH, None, {}, None
+                kernel, state["_kernel"] = GAUSSIAN, "gaussian"
         kernel.log_mass(new.shape[1])  # Refuses a profile that cannot be normalised.
-        if self.bandwidth_type == "local" and (self.trainable or not is_auto(bandwidth)):
+        if kind == "local" and (self.trainable or not is_auto(bandwidth)):
             raise ValueError(
                 'bandwidth_type="local" needs bandwidth="auto", and cannot be trainable'
             )
-        switches = {name: self._switch(name) for name in ("adaptive", "warp")}
-        request = Request(bandwidth, self.bandwidth_type, kernel, space=space, **switches, **common)
+        request = Request(bandwidth, kind, kernel, space=space, **switches, **common)
         if space.axes:
             check_supported(space, kernel, request.wants_matrix, new)
-        return request, {"_kernel": self.kernel, **space.facts}
+        return request, state
 
     def _switch(self, name: str) -> Any:
         if not isinstance(value := getattr(self, name), int | np.bool_ | None):
             raise ValueError(f"{name} must be True, False or None, got {value!r}")
         return None if value is None else bool(value)
 
-    def _space(self) -> Space:
+    def _whole_space(self) -> Space:
         return read_space(self.bounds_, self.period_, self.n_features_in_)
 
     def _like(self, **settings: Any) -> Self:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchdensity._kernels.lookup import find_kernel
 from torchdensity._model.bandwidth import Bandwidth
+from torchdensity._model.categories import Columns
 from torchdensity._model.parts import Parts
 from torchdensity._runtime.arguments import check_count, check_rtol
 from torchdensity._runtime.tensors import cast
@@ -17,6 +18,7 @@ from torchdensity._selection.selection import Selection
 from torchdensity.estimators.base import column_labels, fitting
 from torchdensity.estimators.growth import Appender
 from torchdensity.estimators.kernel_base import KernelModel
+from torchdensity.estimators.kernel_categories import cross_fitted_scores, resolve_with_categories
 from torchdensity.estimators.kernel_choice import Learned, Resolved, is_auto, resolve, warped
 from torchdensity.estimators.kernel_rows import Rows, group_numbers, read_rows
 
@@ -86,7 +88,14 @@ class KernelEstimator(KernelModel):
         return repr((rule, *given, request.kernel.name, *request.space, request.scales is None))
 
     def _choose(self, request: Request, state: dict[str, Any], earlier: Any = None) -> None:
-        resolved = resolve(request, None, earlier)
+        if state.get("_penalties") is None:
+            resolved = resolve(request, None, earlier)
+        else:
+            columns = Columns(state["_categories"], state["n_features_in_"])
+            codes = columns.split(state["data_"]).codes
+            resolved, state["_penalties"] = resolve_with_categories(
+                request, columns, codes, state["_penalties"]
+            )
         choice = resolved.choice and resolved.choice.to_state()
         self._commit(
             request.data.device,
@@ -178,7 +187,8 @@ class KernelEstimator(KernelModel):
             self._choose(request, state, self._recall("spread") if limit is None else None)
         elif is_auto(rule) or limit is not None:
             learned = self._learned() if rule in ("auto", "loo") else None
-            given = {} if rows.scales is None else {"scales_": rows.scales}
+            given: dict[str, Any] = {} if rows.scales is None else {"scales_": rows.scales}
+            given |= {"_penalties": self._penalties}
             self._commit(
                 data.device,
                 _schedule={"settings": self._settings(request), "rows_left": left},
@@ -196,6 +206,7 @@ class KernelEstimator(KernelModel):
             raise ValueError(
                 "the settings have changed since this model chose its kernels; use fit"
             )
+        state |= {"_penalties": self._penalties}
         self._commit(request.data.device, **state, **derived_state(resolve(request, learned)))
 
     def _same_settings(self, request: Request) -> bool:
@@ -225,7 +236,8 @@ class KernelEstimator(KernelModel):
         groups = group_numbers(rows.groups, groups)
         # Kernels shaped by their neighbours, and a matrix made by a rule, remember each row.
         remembers = self._rule is not None and self._bandwidth.ndim == 2 and not self.trainable
-        if choice is None and not (remembers and self.n_features_in_ > 1):
+        remembers &= self.n_features_in_ > 1 and self._penalties is None
+        if choice is None and not remembers:
             if groups is None:
                 return self.loo_log_prob()
             points = cast(self.data_, density.dtype)
@@ -233,7 +245,10 @@ class KernelEstimator(KernelModel):
         about = _about(rows) | {"groups": groups, "space": self._space()}
         request = Request(self._rule, "full", find_kernel(self._kernel), **about)
         if choice is not None:
-            return auto.held_out_scores(choice, dataclasses.replace(request, bandwidth_type=None))
+            request = dataclasses.replace(request, bandwidth_type=None)
+            if self._penalties is None:
+                return auto.held_out_scores(choice, request)
+            return cross_fitted_scores(choice, request, self._columns(), self._penalties)
         warp = density.warp
         scores = auto.held_out_scores_of_rule(warped(request, warp), self._bandwidth, self.scales_)
         return scores if warp is None else scores + warp.log_slope(request.data).sum(1).to(scores)
@@ -243,9 +258,16 @@ class KernelEstimator(KernelModel):
         self._require_fitted()
         rows, dim = self.data_.shape
         head = f"{type(self).__name__} of {rows:,} rows and {dim} column{'s' * (dim > 1)}"
+        names, columns, smoothing = column_labels(self.__dict__), self._columns(), []
+        if (shares := self.smoothing_) is not None:
+            each = zip(columns.categorical, shares.tolist(), strict=True)
+            text = ", ".join(f"{names[d] if names else d}: {share:.3g}" for d, share in each)
+            smoothing = [f"{'smoothing':16}{text}"]
         if (choice := self._chosen()) is not None:
-            return f"{head}\n{auto.summary(choice, column_labels(self.__dict__))}"
-        widths = Bandwidth.of(self.bandwidth_.detach()).widths(dim)[0].tolist()
+            numeric = names and [names[d] for d in columns.numeric]
+            return "\n".join([head, auto.summary(choice, numeric), *smoothing])
+        dim = len(columns.numeric)
+        widths = Bandwidth.of(self.bandwidth_.detach()).widths(max(dim, 1))[0, :dim].tolist()
         lines = {
             "bandwidth": "trained" if self.reference_factor is not None else self._rule or "given",
             "bandwidth_type": Bandwidth.of(self._bandwidth).kind,
@@ -254,4 +276,4 @@ class KernelEstimator(KernelModel):
             "warp": "no" if self._density().warp is None else "yes",
             "guards": ", ".join(self.guards_) or "none",
         }
-        return "\n".join([head, *(f"{name:16}{text}" for name, text in lines.items())])
+        return "\n".join([head, *(f"{name:16}{text}" for name, text in lines.items()), *smoothing])

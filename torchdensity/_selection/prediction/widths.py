@@ -137,19 +137,24 @@ def choose_conditional(sample: Sample, fixed: Tensor, may_centre: bool) -> Condi
 
 
 def density_widths(
-    rows: Rows, weights: Tensor | None, sizes: list[int], fixed: Tensor | None = None
+    rows: Rows, weights: Tensor | None, groups: Tensor | None, sizes: list[int], fixed: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Gaussian widths for the numeric columns and penalties, of greatest joint likelihood."""
-    sample = make_sample(rows, torch.zeros_like(rows.numbers[:, :1]), weights, sizes)
+    """Gaussian widths for the numeric columns, and penalties, of greatest joint likelihood."""
+    numbers = torch.zeros_like(rows.numbers[:, 0]) if groups is None else groups.to(fixed.dtype)
+    sample, fixed = make_sample(rows, numbers[:, None], weights, sizes), fixed.clone()
+    ids = None if groups is None or (groups == groups[0]).all() else sample.targets[:, 0].long()
     units, dim = _units(sample), len(sample.spreads)
-    fixed = torch.full_like(units, math.nan) if fixed is None else fixed.clone()
-    fixed[:dim].masked_fill_((sample.spreads == 0) & fixed[:dim].isnan(), 1.0)
+    # A constant column's width is negligible, so that any other value is as good as impossible.
+    constant = (sample.spreads == 0) & fixed[:dim].isnan()
+    fixed[:dim] = torch.where(constant, 1e-6 * sample.centre.abs().clamp_min(1), fixed[:dim])
     (held, shares), (least, most) = sample.held_out(sample.usual), sample.width_limits()
     least[:dim] = np.maximum(sample.steps[:dim] / 2 / as_array(sample.units.cpu()), 1e-3)
     query, start = sample.rows.take(held).to(torch.float32), sample.rule_widths().clip(least, most)
 
     def objective(widths: Tensor) -> Tensor:
-        log_sums = sample.smoother(widths)(query, held)[0].to(shares.dtype)
+        smoother = sample.smoother(widths)
+        smoother.ids = ids
+        log_sums = smoother(query, held if ids is None else ids[held])[0].to(shares.dtype)
         return (
             shares @ log_sums - widths[:dim].log().sum() + log_kept(widths[dim:] ** -2, sizes).sum()
         )
