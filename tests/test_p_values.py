@@ -11,6 +11,12 @@ import torchdensity as td
 from torchdensity.estimators.row_index import EqualRows, SameDirection
 
 MODELS = [td.KNeighborsDensity(2), td.KNeighborsDensity(10, "manhattan")]
+MODELS += [
+    td.KernelDensity(),
+    td.KernelDensity("scott"),
+    td.KernelDensity(0.5),
+    td.OutlierDetector(),
+]
 
 
 @pytest.mark.parametrize("model", MODELS, ids=repr)
@@ -44,7 +50,9 @@ def test_copies_are_scored_by_the_model_without_them():
     assert (p - (ranks + 1) / 151).abs().median() < 1e-6
 
 
-@pytest.mark.parametrize("model", [td.KNeighborsDensity(1, "cosine")], ids=repr)
+@pytest.mark.parametrize(
+    "model", [td.KNeighborsDensity(1, "cosine"), td.SphericalKernelDensity()], ids=repr
+)
 def test_a_direction_is_known_at_any_length(model, dtype):
     X = torch.randn(1000, 64, dtype=dtype) + 1
     X[:3] *= -1
@@ -76,3 +84,13 @@ def test_copies_are_grouped_and_found(dtype, seed, dim, directional):
     present = torch.isin(torch.arange(30), source)
     assert torch.equal(found >= 0, present)
     assert torch.equal(source[found[present]], torch.arange(30)[present])
+
+
+@pytest.mark.parametrize("bandwidth", [0.4, "scott"])
+def test_counts_equal_repeating_the_rows(bandwidth):
+    X, query = torch.randn(2, 80, 2, dtype=torch.float64)
+    counts = torch.tensor([1, 2, 3, 40]).repeat(20)
+    counted = td.KernelDensity(bandwidth).fit(X, counts=counts)
+    repeated = td.KernelDensity(bandwidth).fit(X.repeat_interleave(counts, 0))
+    for rows in (X, query):
+        torch.testing.assert_close(counted.p_value(rows), repeated.p_value(rows))

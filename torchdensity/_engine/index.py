@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 # Back ends copy the points they search, so a large set of long vectors is searched in slices.
 _SLICE_BYTES = 2**25
 _SLICED_DIMENSIONS = 13
-_REMEASURED_ELEMENTS = 2**22
+_REMEASURED_ELEMENTS = _SUMMED_ELEMENTS = 2**22
 
 
 def _unit_scale(data: Tensor) -> Tensor:
@@ -74,7 +74,9 @@ class Index:
     ) -> None:
         self.data = data = data.detach()
         if not checked:
-            check_points(data, "data")
+            # A sum reads a large set on all threads, and is finite only if every value is.
+            if data.numel() < _SUMMED_ELEMENTS or not data.sum().isfinite():
+                check_points(data, "data")
             if metric.cosine:
                 check_directions(data, "data")
         self.metric, self.ids = metric, ids

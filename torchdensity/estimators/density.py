@@ -73,6 +73,3 @@ class CalibratedDensity(DensityEstimator, Calibrated):
 
     def loo_log_prob(self) -> Tensor:
         raise NotImplementedError
-
-    def _held_out_log_prob(self, groups: Tensor | None) -> Tensor:
-        return self.loo_log_prob()

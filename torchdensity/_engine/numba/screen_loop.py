@@ -33,6 +33,7 @@ SLAB, GROUP = 96, 256
 # The columns of Job.terms, and the fields of a waiting pair.
 STRETCH, SLOPE, LOW, GAP = range(4)
 _LOWER, _UPPER, _ROW = range(3)
+_AHEAD = 2  # rows are fetched so many turns before they are measured
 
 
 class Job(NamedTuple):
@@ -65,6 +66,7 @@ class Room(NamedTuple):
     upper_rows: Array  # (k,), never read
     waiting: Array  # (G, capacity, 3)
     filled: Array  # (G,)
+    chosen: Array  # (capacity,)
     lowers: Array  # (SLAB, BLOCK)
     products: Array  # (TILE_ROWS, BLOCK)
     passed: Array  # (2, SLAB): masks of lanes, and their rows
@@ -72,7 +74,8 @@ class Room(NamedTuple):
 
 def make_room(job: Job, stride: int, count: int) -> Room:
     size, k = min(count, GROUP), job.out.shape[1]
-    padded = size + -size % BLOCK
+    # The bounds are looser in more dimensions, beside how much the distances differ.
+    padded, capacity = size + -size % BLOCK, 4 * k + min(max(stride, 256), 1024)
     return Room(
         np.empty_like(job.scale),
         np.zeros(stride, np.float32),
@@ -80,8 +83,9 @@ def make_room(job: Job, stride: int, count: int) -> Room:
         np.empty((4, padded), np.float32),
         np.empty((size, k), np.float32),
         np.empty(k, np.int32),
-        np.empty((size, 4 * k + 256, 3), np.float32),
+        np.empty((size, capacity, 3), np.float32),
         np.empty(size, np.int64),
+        np.empty(capacity + 1, np.int32),
         np.empty(SLAB * BLOCK + 16, np.float32),
         np.empty(TILE_ROWS * BLOCK + 16, np.int32),
         np.empty((2, SLAB), np.int64),
@@ -115,18 +119,22 @@ def _settle(points: Jit, job: Jit, room: Jit, q: int, i: int, finally_: bool) ->
     best, best_rows = pointer(job.out, i * k), pointer(job.out_rows, i * k)
     measured, likeliest, one = 0, room.uppers[q, 0], points.scale[0] / points.scale[0]
     # The likeliest go first, since their exact values rule out most of the others.
-    for sweep in range(4):
+    chosen = pointer(room.chosen, 0)
+    for sweep in range(2):
+        size = 0
         for n in range(count):
-            if (pairs[3 * n + _UPPER] <= likeliest) != (sweep < 2) or pairs[
-                3 * n + _LOWER
-            ] >= bound:
+            chosen[size] = n
+            in_turn = (pairs[3 * n + _UPPER] <= likeliest) == (sweep == 0)
+            size += in_turn & (pairs[3 * n + _LOWER] < bound)
+        for turn in range(-_AHEAD, size):
+            if turn + _AHEAD < size:
+                coming = pointer(points.coords, np.intp(rows[chosen[turn + _AHEAD], _ROW]) * dim)
+                for d in range(0, dim, 64 // points.coords.itemsize):
+                    prefetch(coming, d)
+            if turn < 0 or pairs[3 * chosen[turn] + _LOWER] >= bound:
                 continue
-            row = np.intp(rows[n, _ROW])
+            row = np.intp(rows[chosen[turn], _ROW])
             point = pointer(points.coords, row * dim)
-            if sweep % 2 == 0:
-                for d in range(0, min(dim, 64), 16):
-                    prefetch(point, d)
-                continue
             factor = points.factors[row] if cosine else one
             value = _distance2(query, point, factor, pointer(job.scale, 0), dim)
             value = value * job.stretch[row] if job.stretch.size else value
