@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.harness import race
+from benchmarks.harness import ROUNDS, race
 
 CONFIGS = Path(__file__).parents[2] / "configs" / "benchmarks"
 
@@ -37,6 +37,8 @@ def main():
     parser.add_argument("suites", nargs="*", default=["scoring"], help="names or .toml paths")
     parser.add_argument("--only", default="", help="run workloads whose name contains this")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--rounds", type=int, default=ROUNDS, help="turns for each contender")
+    parser.add_argument("--peers", nargs="*", help="time only these peers; none times ours alone")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     hardware = torch.cuda.get_device_name() if arguments.device != "cpu" else platform.machine()
@@ -50,10 +52,11 @@ def main():
             print(f"\n{name}", flush=True)
             module, function = settings.pop("job").split(".")
             target, peers = settings.pop("target", None), settings.pop("peers", None)
+            peers = peers if arguments.peers is None else arguments.peers
             torch.manual_seed(0)
             job = getattr(importlib.import_module(f"benchmarks.{module}"), function)
             try:
-                outcome = race(job(device=arguments.device, **settings), peers)
+                outcome = race(job(device=arguments.device, **settings), peers, arguments.rounds)
             except FileNotFoundError as error:
                 print(f"  skipped: {error}")
                 continue

@@ -42,7 +42,7 @@ def timed(run, repeats=1):
     return (time.perf_counter() - start) / repeats, result
 
 
-def race(job, chosen=None):
+def race(job, chosen=None, rounds=ROUNDS):
     """Print each contender's best time and accuracy; the ratio is against the fastest peer."""
     contenders, first, accuracy = {}, {}, {}
     peers = {name: build for name, build in job.peers.items() if chosen is None or name in chosen}
@@ -61,7 +61,7 @@ def race(job, chosen=None):
         contenders[name], first[name], accuracy[name] = contender, seconds, job.accuracy(result)
 
     best = dict(first)
-    for turn in range(1, ROUNDS):
+    for turn in range(1, rounds):
         scaled = {name: best[name] / c.share for name, c in contenders.items()}
         leader = min((scaled[name] for name in scaled if name != "torchdensity"), default=0)
         for name, contender in contenders.items():

@@ -6,12 +6,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from torchdensity._engine.dispatch import compiled_backend
 from torchdensity._kernels.formulas import GAUSSIAN, Kernel
 from torchdensity._kernels.lookup import named_kernel
 from torchdensity._model.gaussian_boxes import box_masses
 from torchdensity._model.mixture import Mixture
 from torchdensity._model.space import Axis
-from torchdensity._runtime.upstream import in_func_transform
+from torchdensity._runtime.upstream import in_forward_mode, in_func_transform, is_transformed
 
 _CHUNK_ELEMENTS = 2**17
 
@@ -88,7 +89,13 @@ def box_probability(mixture: Mixture, low: Tensor, high: Tensor) -> Tensor:
     """The share of the kernels' mass in each of the boxes (M, D), before any cut."""
     if mixture.bandwidth.correlated and low.shape[1] > 1:
         return _correlated(mixture, low, high).clamp_max(1)
-    kernel = named_kernel(mixture.kernel)
+    kernel, (centres, shares, widths) = named_kernel(mixture.kernel), wide_parts(mixture)
+    recording = torch.is_grad_enabled() and any(x.requires_grad for x in (low, high, widths))
+    fusible = kernel is GAUSSIAN and not (mixture.space.axes or recording or is_transformed())
+    if fusible and not in_forward_mode() and centres.is_cpu:
+        fused = compiled_backend("boxes", centres, 100 * len(low) * centres.numel())
+        if fused is not None:
+            return fused.loops.box_sums(low, high, centres, widths, shares).clamp_max(1)
 
     def block(low: Tensor, high: Tensor, centres: Tensor, shares: Tensor, widths: Tensor) -> Tensor:
         masses = (
@@ -98,7 +105,9 @@ def box_probability(mixture: Mixture, low: Tensor, high: Tensor) -> Tensor:
         return functools.reduce(torch.mul, masses) @ shares
 
     columns = min(mixture.centres.shape[1], _CHUNK_ELEMENTS)
-    kernels = list(zip(*(values.split(columns) for values in wide_parts(mixture)), strict=True))
+    kernels = list(
+        zip(*(values.split(columns) for values in (centres, shares, widths)), strict=True)
+    )
     boxes = zip(*(edge.split(_CHUNK_ELEMENTS // columns) for edge in (low, high)), strict=True)
     totals = [
         functools.reduce(torch.add, (_recomputed(block, *box, *some) for some in kernels))
