@@ -31,7 +31,7 @@ class Pass:
     """One run of a reduction, as :func:`record_passes` reports it."""
 
     backend: str
-    method: str  # "pairs" or "grid"
+    method: str  # "pairs", "grid", "screen" or "bins"
     queries: int
     points: int
 

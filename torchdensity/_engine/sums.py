@@ -6,9 +6,12 @@ from torchdensity._engine.dispatch import choose_backend, named_backend, report
 from torchdensity._engine.lattice.design import SPEEDS
 from torchdensity._engine.lattice.routing import could_pay, grid_sum
 from torchdensity._engine.problem import Problem
+from torchdensity._engine.screening import screened_sum
 
 
 def run_kernel_sum(problem: Problem) -> Tensor:
+    if (screened := screened_sum(problem)) is not None:
+        return screened
     batch, queries, points, dim = problem.shape
     work, kernel = batch * queries * points * (8 + dim / 4), problem.kernel
     backend = choose_backend("sum", problem.scale, work, (kernel.name,), kernel.built_in)

@@ -58,6 +58,8 @@ def _evenly_spread(mixture: Mixture, size: int, seed: int) -> Tensor:
     centres, shares, _ = probability.wide_parts(mixture)
     engine = torch.quasirandom.SobolEngine(1 + centres.shape[1], scramble=True, seed=seed % 2**63)
     cube = engine.draw(size, dtype=torch.float64).clamp_(1e-7, 1 - 1e-7).to(centres)
+    # Each of ``size`` equal strata holds one point, which sorts them, and that speeds the search.
+    cube = cube.index_copy(0, (cube[:, 0] * size).long(), cube)
     rows = torch.searchsorted(shares.cumsum(0)[:-1], cube[:, 0].contiguous(), right=True)
     noise, scales = torch.erfinv(2 * cube[:, 1:] - 1) * math.sqrt(2), mixture.bandwidth.scales
     noise = noise if scales is None else noise * scales[0, rows, None]

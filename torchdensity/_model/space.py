@@ -16,7 +16,7 @@ from torchdensity._kernels.formulas import GAUSSIAN, Kernel
 from torchdensity._runtime.tensors import widest_float
 
 MAX_IMAGES = 20_000  # of one query
-_IMAGES_AT_ONCE = 2**23
+_COORDINATES_AT_ONCE = 2**22
 
 
 class Axis(NamedTuple):
@@ -160,7 +160,7 @@ class Space(NamedTuple):
             maps = query.new_tensor(
                 axis.maps(min(float(reach.max()), limits[d]) * float(widths[d]))
             )
-            if len(owner) * len(maps) > _IMAGES_AT_ONCE * 4 or len(owner) > _IMAGES_AT_ONCE:
+            if len(owner) * max(len(maps), len(self.axes)) > _COORDINATES_AT_ONCE:
                 if len(query) == 1:
                     raise too_many_images()
                 for rows in torch.arange(len(query), device=query.device).chunk(2):
