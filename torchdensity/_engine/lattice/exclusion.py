@@ -21,7 +21,7 @@ def row_sums(values: Tensor) -> Tensor:
     return functools.reduce(torch.add, values.unbind(1))
 
 
-def _are_row_numbers(points: Cloud) -> bool:
+def are_row_numbers(points: Cloud) -> bool:
     ids, known = points.ids, points.layouts.get("numbered")
     assert ids is not None
     if known is None or known[0] is not ids:
@@ -84,7 +84,7 @@ def excluded_terms(problem: Problem, weights: Tensor | None, sums: Tensor, exact
     """In the columns of ``sums``, which are a site's."""
     assert problem.queries.ids is not None and problem.points.ids is not None
     own, theirs = problem.queries.ids[0].long(), problem.points.ids[0].long()
-    if _are_row_numbers(problem.points):
+    if are_row_numbers(problem.points):
         rows = own.clamp(0, len(theirs) - 1)
         return _pair_terms(problem, weights, slice(None), rows).mul_((rows == own)[:, None])
     if (own[1:] > own[:-1]).all():

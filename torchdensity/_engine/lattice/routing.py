@@ -7,7 +7,8 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from torchdensity._engine.dispatch import choose_backend
+from torchdensity._engine.dispatch import compiled_backend
+from torchdensity._engine.lattice import strips
 from torchdensity._engine.lattice.design import DEPTH, Speeds, stencils
 from torchdensity._engine.lattice.exclusion import Exact
 from torchdensity._engine.lattice.reading import Lattices
@@ -24,12 +25,7 @@ _STRETCHED_COST = 8
 
 def could_pay(problem: Problem, speeds: Speeds) -> bool:
     batch, queries, points, dim = problem.shape
-    if (
-        problem.kernel is not GAUSSIAN
-        or dim > 3
-        or batch > 1
-        or problem.queries.stretch is not None
-    ):
+    if dim > 3 or batch > 1 or problem.queries.stretch is not None:
         return False
     pair = speeds.pair if problem.points.stretch is None else speeds.pair / _STRETCHED_COST
     # Even a finished lattice takes a tenth of the fixed time to read.
@@ -37,9 +33,13 @@ def could_pay(problem: Problem, speeds: Speeds) -> bool:
         return False
     queries += problem.points.expected_queries
     worth = queries * points * pair > 2 * (speeds.fixed + (queries + points) * speeds.point)
-    return (
-        worth and problem.tolerance >= 1e-11 and widest_float(problem.scale.device) == torch.float64
-    )
+    if (
+        not worth
+        or problem.tolerance < 1e-11
+        or widest_float(problem.scale.device) != torch.float64
+    ):
+        return False
+    return problem.kernel is GAUSSIAN or strips.suits(problem)
 
 
 def grid_sum(
@@ -50,8 +50,12 @@ def grid_sum(
     report: Callable[[int], None],
 ) -> Tensor:
     points, (_, count, total, dim) = problem.points, problem.shape
+    work, kernel = 8.0 * count * total, problem.kernel
+    if kernel is not GAUSSIAN:
+        found = loops.COMPILED and compiled_backend("strips", problem.scale, work, (kernel.name,))
+        return strips.strip_sum(problem, found.loops, exact, report) if found else exact(problem)
     if loops.COMPILED:
-        if choose_backend("lattice", problem.scale, 8.0 * count * total, (dim,)).loops is not loops:
+        if compiled_backend("lattice", problem.scale, work, (dim,)) is None:
             return exact(problem)
         speeds = speeds._replace(most_nodes=speeds.most_nodes * 8 // problem.scale.element_size())
     if (key := ("grid", loops.__name__)) not in points.layouts:
