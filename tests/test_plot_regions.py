@@ -190,3 +190,11 @@ def test_outliers_are_marked(ax, rng, dim):
     detector = td.OutlierDetector().fit(rng.normal(size=(300, dim)))
     plot.outliers(detector, ax, X=np.array([[0.1] * dim, [8.0] * dim]))
     assert ax.collections[-1].get_offsets()[:, 0].tolist() == [8] and ax.get_xlim()[1] > 8
+
+
+def test_categories_of_a_density(ax):
+    table = pd.DataFrame({"kind": list("abbb"), "x": [0.0, 1, 2, 3]})
+    plot.model(td.KernelDensity([0.2]).fit(table[["kind"]]), ax)
+    np.testing.assert_allclose(ax.lines[0].get_ydata()[[0, -1]], [0.35, 0.65])
+    (panel,) = plot.corner(td.KernelDensity([0.2, 1]).fit(table), Figure()).axes
+    assert panel.get_xlabel() == "x"

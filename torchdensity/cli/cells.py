@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from torchdensity.cli.messages import quoted
 
 Array = np.ndarray
-Cells = pa.ChunkedArray
+Cells: TypeAlias = pa.ChunkedArray
 
 MISSING_LABELS = ("", "na", "n/a", "#n/a", "<na>", "nan", "null")
 MISSING_NUMBERS = (*MISSING_LABELS, "none")

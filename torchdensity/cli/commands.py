@@ -165,15 +165,16 @@ def cluster(**given: Any) -> None:
 @commands.command(cls=_Command)
 @click.argument("model", type=options.INPUT)
 @click.option("--out", type=options.OUTPUT, required=True, help="A .png, .svg or .pdf file.")
+@options.names_option("--columns", "A density's features to draw, as a corner plot.")
 @click.option("--title", help="Text above the picture.")
 @click.option("--dpi", type=click.IntRange(10, 1200), default=150, show_default=True)
 @options.device_option
 @options.config_option
-def plot(model: Path, out: Path, title: str | None, dpi: int, device: str | None) -> None:
+def plot(**given: Any) -> None:
     """Draw a MODEL of one or two features, or the corner plot of a density of more."""
     from torchdensity.cli import drawing
 
-    drawing.draw(model, out, title, dpi, device)
+    drawing.draw(**given)
 
 
 @commands.command(cls=_Command)

@@ -93,8 +93,8 @@ def cluster(
 def _describe(model: Any) -> None:
     if offers(model, "summary"):
         note(str(model.summary()))
-    elif hasattr(bandwidth := getattr(model, "bandwidth_", None), "tolist"):
-        values = np.array(bandwidth.tolist())
+    elif hasattr(getattr(model, "bandwidth_", None), "tolist"):
+        values = np.array(model.bandwidth_.tolist())
         text = np.array2string(
             values, separator=", ", threshold=12, formatter={"all": "{:.4g}".format}
         )

@@ -45,7 +45,7 @@ class Team:
         """Rank 0 gives a part for each rank, and gets their answers. A part of None ends the work."""
         received: list[Array | None] = [None]
         with self._peers.exchanging():
-            dist.scatter_object_list(received, parts and list(parts), 0)
+            dist.scatter_object_list(received, list(parts) if parts else None, 0)
         if (part := received[0]) is None:
             return None
         answer = self._peers.each(lambda: self._scorer(part))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from torchdensity.cli.messages import counted, note
 from torchdensity.cli.models import choose_device
@@ -46,7 +46,7 @@ def _read(path: Path) -> _Photo:
             return _Photo(pixels[..., :-1], pixels[..., -1], profile)
     except Image.DecompressionBombError:
         raise oversized from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise ValueError(f"{path} is not an image in {', '.join(_READ_FORMATS)} format") from None
     except (OSError, SyntaxError, EOFError) as error:
         raise ValueError(f"cannot read {path}: {error}") from None
@@ -71,8 +71,10 @@ def segment_image(
     min_size: int,
     device: str | None,
 ) -> None:
-    if out is None and (out := image.with_name(f"{image.stem}-segments.png")).exists():
-        raise ValueError(f"{out} exists; pass --out to replace it, or to choose another name")
+    if out is None:
+        out = image.with_name(f"{image.stem}-segments.png")
+        if out.exists():
+            raise ValueError(f"{out} exists; pass --out to replace it, or to choose another name")
     if (suffix := out.suffix.lower()) not in (".npy", *_PICTURES):
         raise ValueError(f"--out {out} must end in .npy, or one of {', '.join(_PICTURES)}")
     chosen = choose_device(device)

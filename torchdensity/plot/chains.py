@@ -81,18 +81,23 @@ def _rank(values: Any) -> int:
 
 def _of_model(name: str | None, model: Any) -> Chain:
     require(model, "score_samples", "samples or a density")
-    if model._categories is not None:
-        raise ValueError("corner cannot draw categories; pass the marginal of the other columns")
     if hasattr(model, "sample"):
         count = min(_DRAWS, 2**24 // model.n_features_in_)
-        rows = model.sample(count, torch.Generator(model._placement.device).manual_seed(0))
+        generator = torch.Generator(model._placement.device).manual_seed(0)
+        rows = model._query_points(model.sample(count, generator))[0]
     else:
         rows = model.data_
-    chain = _of_samples(name, rows, None)._replace(labels=column_labels(vars(model)))
-    return chain.bounded(getattr(model, "bounds_", None))
+    chain = _of_samples(name, rows, None)
+    chain = chain._replace(labels=column_labels(vars(model))).bounded(
+        getattr(model, "bounds_", None)
+    )
+    if model._categories is None:
+        return chain
+    return chain.only([axis for axis, known in enumerate(model._categories) if known is None])
 
 
 def _of_samples(name: str | None, samples: Any, weights: Any) -> Chain:
+    labels: list[Any] | None
     if isinstance(samples, Mapping):
         columns = [as_float_tensor(values, f"column {key!r}") for key, values in samples.items()]
         if len({column.shape for column in columns}) != 1:
@@ -100,7 +105,8 @@ def _of_samples(name: str | None, samples: Any, weights: Any) -> Chain:
         labels, points = list(samples), torch.stack([c.double() for c in columns], -1)
     else:
         table = as_table(samples, "samples")
-        labels, points = table and table.labels, as_float_tensor(table or samples, "samples")
+        labels = None if table is None else table.labels
+        points = as_float_tensor(table or samples, "samples")
     points = points[:, None] if points.ndim == 1 else points
     if points.ndim < 2 or points.numel() == 0:
         raise ValueError(f"samples must have shape (N, D), got {tuple(points.shape)}")

@@ -25,21 +25,20 @@ def mean_shift(
     view = View(estimator, (1, 2), limits)
     if starts is None:
         starts = view.as_input(view.points[some_rows(len(view.points), _MAX_PATHS)])
-    paths = as_float64(torch.as_tensor(estimator.trajectories(starts)))
-    paths = view.wrapped(paths.reshape(len(paths), -1, view.dim))
+    steps = torch.as_tensor(estimator.trajectories(starts))
+    paths = view.placed(steps.reshape(-1, estimator.n_features_in_))
+    paths = view.wrapped(paths.reshape(len(steps), -1, view.dim))
     for axis, period in enumerate(view.periods):
         if period is not None:
             paths[1:][np.abs(np.diff(paths[..., axis], axis=0)) > period / 2] = np.nan
-    modes = view.wrapped(
-        as_float64(torch.as_tensor(estimator.cluster_centers_)).reshape(-1, view.dim)
-    )
+    modes = view.wrapped(view.placed(torch.as_tensor(estimator.cluster_centers_)))
     # Label -1, for a point in no cluster, picks the grey at the end.
     palette = np.vstack([class_colours(len(modes)), [0.7, 0.7, 0.7, 1]])
     ax = view.axes(ax, "step")
     view.mark_data(ax, palette[torch.as_tensor(estimator.labels_).numpy(force=True)], alpha=0.6)
     if view.dim == 1:
-        steps = np.arange(len(paths))[:, None, None]
-        paths = np.concatenate([paths, np.broadcast_to(steps, paths.shape)], 2)
+        counts = np.arange(len(paths))[:, None, None]
+        paths = np.concatenate([paths, np.broadcast_to(counts, paths.shape)], 2)
         modes = np.column_stack([modes, np.full(len(modes), len(paths) - 1)])
         ax.yaxis.set_major_locator(MaxNLocator(integer=True))
     ax.add_collection(LineCollection(list(paths.swapaxes(0, 1)), colors="0.2", linewidths=0.6))

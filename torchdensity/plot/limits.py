@@ -30,7 +30,7 @@ def _range_in_fences(values: Array, weights: Array | None, tail: float) -> tuple
 
 
 def outside(points: Array, limits: Array) -> Array:
-    return ((points < limits[:, 0]) | (points > limits[:, 1])).any(1)
+    return np.logical_or.reduce((points < limits[:, 0]) | (points > limits[:, 1]), 1)
 
 
 def bulk(points: Array, weights: Array | None, least_share: float = 0.0) -> Array:

@@ -82,9 +82,8 @@ def smoothed(cells: list[Array], weights: Array, quarter: Array) -> Array:
     dim = len(cells)
     shape = (4, *[CELLS + 1] * dim)
     index = np.ravel_multi_index((quarter, *cells), shape)
-    counts = np.bincount(index, weights, np.prod(shape)).reshape(shape)[
-        (..., *[slice(CELLS)] * dim)
-    ]
+    counts = np.bincount(index, weights, np.prod(shape)).reshape(shape)
+    counts = counts[:, :CELLS] if dim == 1 else counts[:, :CELLS, :CELLS]
     if (total := counts.sum()) == 0:
         return counts[0]
     # A plane has cells enough for one split to be a steady judge.

@@ -20,7 +20,7 @@ def make_panels(figure: Figure | None, dim: int, title_lines: int) -> tuple[Figu
 
         side = dim * float(np.clip(9 / dim, 1.25, 2.2))
         figure = pyplot.figure(figsize=(left + side + right, bottom + side + top))
-    width, height = figure.bbox.size / figure.dpi
+    width, height = figure.bbox.width / figure.dpi, figure.bbox.height / figure.dpi
     spec = figure.add_gridspec(
         dim,
         dim,

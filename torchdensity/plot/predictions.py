@@ -69,7 +69,7 @@ def regression(
     ]
     targets, rows = as_float64(estimator.targets_[:, index]), some_rows(len(view.points), MAX_DOTS)
     span = bulk(targets[:, None], view.weights)
-    dots = {"s": dot_area(len(rows)), "lw": 0}
+    dots: dict[str, Any] = {"s": dot_area(len(rows)), "lw": 0}
     ax = view.axes(ax, name)
     if view.dim == 2:
         style = {"vmin": span[0, 0], "vmax": span[0, 1], "rasterized": True, **style}
@@ -77,7 +77,8 @@ def regression(
         ax.figure.colorbar(mesh, ax=ax).set_label(name, **PLAIN)
         if data:
             colours = mesh.to_rgba(targets[rows])
-            ax.scatter(*view.points[rows].T, c=colours, **dots | {"lw": 0.3, "edgecolors": "white"})
+            x, y = view.points[rows].T
+            ax.scatter(x, y, s=dots["s"], c=colours, lw=0.3, edgecolors="white")
         return ax
     (line,) = ax.plot(ticks[0], predicted, **style)
     if hasattr(estimator, "quantile") and estimator.targets_.shape[1] == 1:
@@ -117,8 +118,9 @@ def outliers(estimator: Any, ax: Axes | None = None, *, X: Any = None, limits: A
     shown = ~outside(points[:, : view.dim], view.limits)
     typical = points[shown & ~flagged]
     typical = typical[some_rows(len(typical), MAX_DOTS)]
-    ax.scatter(*typical.T, s=dot_area(len(points)) / 2, c="0.25", alpha=0.5, lw=0)
-    ax.scatter(*points[shown & flagged].T, s=24, c="C3", marker="x", lw=1.2)
+    ax.scatter(typical[:, 0], typical[:, 1], s=dot_area(len(points)) / 2, c="0.25", alpha=0.5, lw=0)
+    x, y = points[shown & flagged].T
+    ax.scatter(x, y, s=24, c="C3", marker="x", lw=1.2)
     handles = [Patch(color=shade, lw=0), Line2D([], [], color="C3", marker="x", ls="")]
     plain_legend(ax, handles, [f"p \u2265 {estimator.alpha:g}", f"{flagged.sum():,} flagged"])
     return ax

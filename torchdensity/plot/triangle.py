@@ -120,7 +120,9 @@ def _draw_pair(
     heights = sample.density(*axes[::-1])
     if not heights.any():
         return
-    grid = Grid(*map(sample.ticks, axes), np.log(heights / heights.max() + 1e-12))
+    grid = Grid(
+        sample.ticks(axes[0]), sample.ticks(axes[1]), np.log(heights / heights.max() + 1e-12)
+    )
     probes = sample.probes[:, axes]
     drawn = np.where(outside(probes, sample.limits[axes]), math.log(2e-12), grid.at(probes))
     levels = levels_holding(drawn, masses)[0]

@@ -10,6 +10,7 @@ from torchdensity._runtime.categorical import as_codes, from_codes
 from torchdensity.estimators.base import Estimator, column_labels
 from torchdensity.estimators.density import DensityEstimator
 from torchdensity.estimators.histogram import HistogramDensity
+from torchdensity.estimators.spherical import SphericalKernelDensity
 from torchdensity.plot.limits import bulk, outside, quantiles, read_limits, with_margin
 from torchdensity.plot.style import (
     PLAIN,
@@ -42,6 +43,10 @@ def require(estimator: Any, attribute: str, kind: str) -> None:
         raise ValueError(f"this picture needs {kind}, not a {type(estimator).__name__}")
 
 
+def is_spherical(estimator: Estimator) -> bool:
+    return getattr(estimator, "_spherical", isinstance(estimator, SphericalKernelDensity))
+
+
 def weighty_rows(weights: Array | None, count: int) -> Array:
     """All but the lightest rows, which together hold a thousandth of the weight."""
     if weights is None:
@@ -59,7 +64,7 @@ class View:
     def __init__(
         self, estimator: Any, dims: tuple[int, ...], limits: Any = None, least_share: float = 0.0
     ) -> None:
-        self.estimator, self.spherical = estimator, hasattr(estimator, "_degrees")
+        self.estimator, self.spherical = estimator, is_spherical(estimator)
         self.binned = isinstance(estimator, HistogramDensity)
         self.data = torch.cat(estimator.occupied_bins()[:2]) if self.binned else estimator.data_
         self.dim = dim = self.data.shape[1] - self.spherical
@@ -78,7 +83,7 @@ class View:
         if self.spherical:
             self.names = ["angle (degrees)"] if dim == 1 else ["longitude", "latitude"]
             self.periods = [360.0, None][:dim]
-        self.points = self._placed(self.data, vectors=True)
+        self.points = self.placed(self.data, vectors=True)
         weights = getattr(estimator, "weights_", None)
         if self.binned:
             weights = estimator.occupied_bins()[2].repeat(2)
@@ -91,9 +96,9 @@ class View:
             self._make_room_for_tails(least_share)
         self.points = self.wrapped(self.points)
 
-    def _placed(self, rows: torch.Tensor, vectors: bool = False) -> Array:
+    def placed(self, rows: torch.Tensor, vectors: bool = False) -> Array:
         """The model's rows on the page. ``vectors`` says that places are not in degrees."""
-        rows = rows.reshape(len(rows), -1)
+        rows = rows[:, None] if rows.ndim == 1 else rows
         if self.spherical:
             degrees = self.estimator._degrees and not vectors
             return as_float64(rows.flip(1)) if degrees else _angles(as_float64(rows))
@@ -110,13 +115,13 @@ class View:
             raise ValueError(
                 f"X must have a point in each row, got shape {(*shape, rows.shape[1])}"
             )
-        return self.wrapped(self._placed(rows))
+        return self.wrapped(self.placed(rows))
 
     def draws(self, count: int, seed: int = 0) -> Array:
         generator = torch.Generator(self.data.device).manual_seed(seed)
         with torch.no_grad():
             rows = self.estimator._query_points(self.estimator.sample(count, generator))[0]
-        return self.wrapped(self._placed(rows))
+        return self.wrapped(self.placed(rows))
 
     def _kernel_reach(self) -> Array:
         width = getattr(self.estimator, "bandwidth_", None)
@@ -261,7 +266,8 @@ class View:
 
 
 def _within(ends: Array, bounds: tuple[float | None, float | None] | None) -> Array:
-    return ends if bounds is None or all(end is None for end in bounds) else ends.clip(*bounds)
+    low, high = bounds or (None, None)
+    return ends.clip(-np.inf if low is None else low, np.inf if high is None else high)
 
 
 def _angles(vectors: Array) -> Array:
