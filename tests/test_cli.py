@@ -124,7 +124,7 @@ def test_plot_keeps_names_as_text():
     run("plot model --out p.png")
     assert Path("p.png").read_bytes().startswith(b"\x89PNG")
     run("fit t.csv --out model")
-    run("plot model --out corner.png --dpi 20 --columns w,x")
+    run("plot model --out corner.png --dpi 20 --columns w,y")
     run("fit t.csv --out model --label kind")
     assert "has 3" in refused("plot model --out three.png")
     assert not Path("three.png").exists()
