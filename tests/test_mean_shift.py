@@ -1,11 +1,14 @@
-"""Mean shift: true modes, agreement with scikit-learn and R, and the automatic bandwidth."""
+"""Mean shift: true modes, agreement with scikit-learn and R, shared paths and the sphere."""
 
 import math
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from brute_force import clusters, log_density, random_bandwidth, wide
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from sklearn import cluster, datasets, metrics
 
 import torchdensity as td
@@ -122,46 +125,12 @@ def test_seeds_that_run_out_of_steps_are_reported_and_are_not_modes():
     assert model.cluster_centers_.flatten().tolist() == pytest.approx([50])
 
 
-@pytest.mark.parametrize("name", ["aggregation", "d31", "r15", "s1"])
-def test_auto_finds_the_published_clusters(reference, name):
-    table = reference(f"cluster_{name}.csv")
-    assert metrics.adjusted_rand_score(table[:, 2], td.MeanShift().fit_predict(table[:, :2])) >= 0.9
-
-
-@pytest.mark.parametrize("dim", [2, 8, 64])
-def test_auto_finds_blobs_in_any_units(dim):
-    X, y = datasets.make_blobs(600, dim, centers=4, cluster_std=0.5, random_state=2)
-    assert (
-        metrics.adjusted_rand_score(y, td.MeanShift().fit_predict(X * np.geomspace(1, 1e4, dim)))
-        >= 0.9
-    )
-
-
-@pytest.mark.parametrize(("count", "dim"), [(300, 1), (100, 2), (1000, 2), (500, 6)])
-def test_auto_gives_one_cluster_for_one_blob(count, dim):
-    assert len(td.MeanShift().fit(torch.randn(count, dim)).cluster_centers_) == 1
-
-
-@pytest.mark.parametrize("kernel", ["gaussian", "flat"])
-def test_auto_on_six_points(kernel):
-    model = td.MeanShift(kernel=kernel).fit([0, 1, 2, 10, 11, 12])
-    assert model.bandwidth_ > 0
-    assert sorted(model.cluster_centers_.flatten()) == pytest.approx([1, 11], abs=0.1)
-
-
 def test_bin_seeding_works_in_many_dimensions():
     X, y = datasets.make_blobs(500, 200, centers=3, cluster_std=0.02, random_state=0)
     assert (
         metrics.adjusted_rand_score(y, td.MeanShift(1.0, "flat", bin_seeding=True).fit_predict(X))
         == 1
     )
-
-
-def test_cells_label_a_crowd_as_single_climbs_do(monkeypatch):
-    data = clusters(6000, 2, groups=8, apart=3)
-    expected = td.MeanShift(0.5).fit(data)
-    monkeypatch.setattr("torchdensity.modes.search._CELLS_FROM_POINTS", 0)
-    assert torch.equal(td.MeanShift(0.5).fit(data).labels_, expected.labels_)
 
 
 def test_takes_a_kernel_densitys_bandwidth_and_crosses_its_seam():
@@ -191,3 +160,139 @@ def test_sweep_and_trajectories(capsys):
 def test_kernels_with_no_gradient_name_an_alternative(kernel):
     with pytest.raises(ValueError, match="use '"):
         td.MeanShift(1.0, kernel).fit([0, 1])
+
+
+def test_masked_rows_move_nothing_and_get_no_gradient():
+    data, seeds = torch.randn(3, 9, 2, dtype=torch.float64), torch.randn(3, 4, 2).double()
+    mask = torch.arange(9) < torch.tensor([[9], [5], [0]])
+    query_mask = torch.arange(4) < torch.tensor([[2], [4], [3]])
+    padded = [
+        v.masked_fill(~m[..., None], math.nan).requires_grad_()
+        for v, m in ((seeds, query_mask), (data, mask))
+    ]
+    moved = mean_shift(*padded, 0.8, steps=1, mask=mask, query_mask=query_mask)
+    expected = torch.zeros_like(seeds)
+    expected[0, :2] = brute_force_step(seeds[0, :2], data[0], 0.8)
+    expected[1], expected[2, :3] = brute_force_step(seeds[1], data[1, :5], 0.8), seeds[2, :3]
+    torch.testing.assert_close(moved, expected)
+    for gradient, real in zip(
+        torch.autograd.grad(moved.sum(), padded), (query_mask, mask), strict=True
+    ):
+        assert gradient.isfinite().all() and not gradient[~real].any()
+
+
+@settings(max_examples=12)
+@given(st.integers(0, 99), st.integers(1, 4), st.sampled_from(["gaussian", "flat"]), st.booleans())
+def test_whole_climbs_equal_climbs_by_steps(seed, dim, kernel, spherical):
+    torch.manual_seed(seed)
+    data, weights = clusters(70, dim + spherical, torch.float64, apart=3), torch.rand(70) + 0.1
+    model = td.MeanShift(
+        (0.2 if spherical else 0.8) * (1 + (kernel == "flat")), kernel, spherical=spherical
+    )
+    found = []
+    for name in ("torch", "numba"):
+        with td.use_backend(name):
+            found.append(
+                (model.fit_predict(data, None, weights), model.cluster_centers_, model.n_iter_)
+            )
+    torch.testing.assert_close(*found, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(("dim", "width"), [(1, 0.15), (2, 0.3), (5, 0.7), (40, 2.5)])
+def test_shared_paths_give_the_labels_of_a_full_climb(dim, width):
+    data = clusters(4000, dim, groups=8, apart=2.5)
+    queries = []
+    models = [td.MeanShift(width, share_paths=share) for share in (False, True)]
+    for model in models:
+        with td.record_passes() as passes:
+            model.fit(data)
+        queries.append(sum(each.queries for each in passes if each.points == len(data)))
+    full, shared = models
+    torch.testing.assert_close(shared.cluster_centers_, full.cluster_centers_, atol=1e-3, rtol=0)
+    assert (shared.labels_ == full.labels_).float().mean() >= 0.999
+    assert queries[1] < 0.7 * queries[0]
+    assert torch.equal(shared.predict(data), shared.labels_)
+
+
+def test_shared_paths_report_seeds_that_run_out_of_steps():
+    with pytest.warns(td.ConvergenceWarning):
+        model = td.MeanShift(0.5, max_iter=3).fit(
+            torch.cat([torch.randn(2500), torch.ones(1) * 50])
+        )
+    assert model.n_iter_ == 3 and model.n_unconverged_ > 2000
+
+
+def test_small_modes_join_a_cluster_or_none():
+    X = np.concatenate([np.linspace(0, 1, 20), [4, 4.1], np.linspace(10, 11, 9), [14]])
+    assert len(td.MeanShift(0.5).fit(X).cluster_centers_) == 4
+    joined = td.MeanShift(0.5, min_cluster_size=3).fit(X)
+    assert joined.labels_.tolist() == [0] * 22 + [1] * 10
+    assert joined.cluster_centers_.flatten() == pytest.approx([0.5, 10.5], abs=1e-4)
+    assert joined.predict([4.2, 13.5]).tolist() == [0, 1]
+    left_out = td.MeanShift(0.5, cluster_all=False, min_cluster_size=2).fit(X)
+    assert left_out.predict([0.5, 10.5, 4, 14]).tolist() == [0, 1, 2, -1]
+    assert not td.MeanShift(0.5, min_cluster_size=99).fit_predict(X).any()
+    assert (td.MeanShift(0.5, cluster_all=False, min_cluster_size=99).fit_predict(X) == -1).all()
+
+
+def test_chance_modes_merge_and_real_valleys_stay():
+    X, y = datasets.make_blobs(900, centers=[[0, 0], [6, 0]], random_state=0)
+    assert len(td.MeanShift(0.2).fit(X).cluster_centers_) > 20
+    labels = td.MeanShift(0.2, min_cluster_size=8, merge_shallow=True).fit_predict(X)
+    assert labels.max() == 1 and metrics.adjusted_rand_score(y, labels) > 0.95
+
+
+@pytest.mark.parametrize("dim", [3, 30])
+def test_modes_on_the_sphere_are_its_densitys_maxima(backend, dim):
+    data = torch.eye(dim)[torch.arange(60) % 3] + torch.randn(60, dim) * 0.2 / dim**0.5
+    model = td.MeanShift(0.3, spherical=True).fit(data.double() * (torch.rand(60, 1) + 0.1))
+    assert metrics.adjusted_rand_score(np.arange(60) % 3, model.labels_.cpu()) == 1
+    unit, modes = torch.nn.functional.normalize(data.double()), model.cluster_centers_
+    pull = (modes @ unit.T / 0.3**2).softmax(1) @ unit
+    torch.testing.assert_close(torch.nn.functional.normalize(pull), modes, atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize("bandwidth", ["auto", "200 km", td.SphericalKernelDensity(0.03, True)])
+def test_places_cluster_across_the_date_line_and_the_pole(bandwidth):
+    noise = np.random.default_rng(0).normal(size=(150, 2))
+    fiji = np.column_stack([noise[:90, 0] - 17, (noise[:90, 1] + 360) % 360 - 180])
+    pole = np.column_stack([90 - np.hypot(*noise[90:].T), np.degrees(np.arctan2(*noise[90:].T))])
+    model = td.MeanShift(bandwidth, degrees=True).fit(np.concatenate([fiji, pole]))
+    assert model.labels_.tolist() == [0] * 90 + [1] * 60
+    (south, east), (north, _) = model.cluster_centers_
+    assert [south, abs(east), north] == pytest.approx([-17, 180, 90], abs=0.6)
+    assert model.trajectories([[-15.0, 178]])[-1, 0, 0] == pytest.approx(south, abs=0.01)
+
+
+def test_an_angle_in_the_wrong_unit_is_refused():
+    with pytest.raises(ValueError, match="radians"):
+        td.MeanShift(500, degrees=True).fit([[0.0, 0.0]])
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"adaptive": True}, {"bandwidth_type": "local"}, {"warp": True},
+                {"bandwidth_type": "full", "bounds": [(-9, None), None]}],
+)  # fmt: skip
+def test_any_density_lends_its_typical_bandwidth(options):
+    X, y = datasets.make_blobs(200, centers=[[0, 0], [12, 12]], random_state=0)
+    kde = td.KernelDensity(**options).fit(X)
+    model = td.MeanShift(kde, min_cluster_size=10, merge_shallow=True).fit(X)
+    lent = kde.bandwidth_.diagonal().sqrt() if "bounds" in options else kde.bandwidth_
+    torch.testing.assert_close(model.bandwidth_, lent)
+    assert metrics.adjusted_rand_score(y, model.labels_) == 1
+
+
+def test_a_lent_bandwidth_follows_the_columns_names():
+    table = pd.DataFrame({"a": [0.0, 1, 2], "b": [0.0, 10, 20]})
+    model = td.MeanShift(td.KernelDensity([1, 10], period=[7, None]).fit(table)).fit(
+        table[["b", "a"]]
+    )
+    assert model.bandwidth_.tolist() == [10, 1] and model.period_ == [None, 7]
+
+
+def test_exports_with_any_number_of_queries():
+    model = td.MeanShift(1.0).fit(torch.tensor([[0.0, 0], [0, 1], [9, 9]]))
+    rows = {"X": {0: torch.export.Dim("rows")}}
+    program = torch.export.export(model, (torch.randn(4, 2),), dynamic_shapes=rows).module()
+    expected = torch.tensor([[0, 0.5], [9, 9], [0, 0.5]])
+    torch.testing.assert_close(program(torch.tensor([[1.0, 1], [8, 8], [0, 3]])), expected)

@@ -1,107 +1,112 @@
-"""Moving batches of points uphill until they stop."""
+"""Moving batches of points uphill until they stop, through the engine's sums on any device."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from types import ModuleType
 
 import torch
 from torch import Tensor
 
-from torchdensity._model.mixture import Mixture
-from torchdensity.modes.steps import shift_at
+from torchdensity._engine.dispatch import choose_backend, forced_backend, report
+from torchdensity._kernels.formulas import GAUSSIAN
+from torchdensity.modes.landscape import STEP_TOLERANCE, Climb, Landscape
+from torchdensity.modes.polishing import (
+    LEVEL_SLOPE,
+    LONGEST_POLISH_STEP,
+    POLISH_STEPS,
+    POLISH_TOLERANCE,
+    nudge,
+)
 
-STEP_TOLERANCE = 1e-3  # in bandwidths, as in scikit-learn
-_POLISH_TOLERANCE = 1e-8
-# Ground this flat, in nats per bandwidth, is a ridge: following it would only find rounding noise.
-LEVEL_SLOPE = 1e-4
-_POLISH_STEPS = 2000
-_LONGEST_POLISH_STEP = 0.1
-_NUDGE = 0.02
-
-
-class Climb(NamedTuple):
-    ends: Tensor
-    strength: Tensor  # log density, or log window weight for the flat kernel; -inf if out of reach
-    settled: Tensor
-    iterations: int
-
-    @property
-    def usable(self) -> Tensor:
-        return self.settled & (self.strength > -torch.inf)
+# An accelerator takes this many steps before the host looks at which points have stopped.
+_STEPS_UNSEEN = 8
+# In pairs times (D + 6). Below it, calling the engine for a step costs more than the step.
+_SMALL_STEP = 4e6
 
 
-def _moved(mixture: Mixture, points: Tensor, steps: Tensor) -> Tensor:
-    return mixture.fold(points + mixture.bandwidth.unwhiten(steps[None])[0])
+def _whole_climbs(landscape: Landscape, count: int) -> ModuleType | None:
+    """Compiled loops that take so few points all the way, if there are any for this density."""
+    rows, dim = landscape.data.shape
+    if (
+        count * rows * (dim + 6) > _SMALL_STEP
+        or not (landscape.flat or landscape.kernel is GAUSSIAN)
+        or landscape.space.axes
+        or landscape.bandwidth.is_matrix
+        or not landscape.data.is_cpu
+        or forced_backend() not in (None, "numba")
+    ):
+        return None
+    backend = choose_backend("modes.{}_small", landscape.bandwidth.factor, 0)
+    if backend.name != "numba":
+        return None
+    report(backend.name, "pairs", count, rows)
+    return backend.loops
 
 
 def climb(
-    mixture: Mixture,
+    landscape: Landscape,
     seeds: Tensor,
     limit: int,
-    watch: Callable[[Tensor, int], object] | None = None,
+    done: Callable[[int], object] | None = None,
+    path: list[Tensor] | None = None,
 ) -> Climb:
-    """Plain mean shift. ``watch`` sees all positions, and how many just finished, after each step."""
-    ends, strength = seeds.clone(), torch.empty_like(seeds[:, 0])
-    active, here, iterations = torch.arange(len(seeds), device=seeds.device), seeds, 0
-    while len(active) and iterations < limit:
-        shift, iterations = shift_at(mixture, here), iterations + 1
-        there = _moved(mixture, here, shift.step)
-        ends[active] = there
-        strength[active] = (
-            shift.log_window if mixture.kernel == "epanechnikov" else shift.log_density
-        )
+    """Plain mean shift. ``done`` hears how many more have stopped; ``path`` gets every step's ends."""
+    if path is None and (loops := _whole_climbs(landscape, len(seeds))):
+        return loops.climb(landscape, seeds, limit)  # type: ignore[no-any-return]
+    ends, strength = seeds.clone(), seeds.new_empty(len(seeds), dtype=landscape.wide)
+    settled = torch.zeros_like(strength, dtype=torch.bool)
+    active, here, taken = torch.arange(len(seeds), device=seeds.device), seeds, 0
+    stride = 1 if seeds.is_cpu or path is not None else _STEPS_UNSEEN
+    while len(active) and taken < limit:
+        if path is None and (loops := _whole_climbs(landscape, len(active))):
+            rest = loops.climb(landscape, here, limit - taken)
+            ends[active], strength[active], settled[active] = rest[:3]
+            return Climb(ends, strength, settled, taken + rest.iterations)
+        for _ in range(min(stride, limit - taken)):
+            shift, before, taken = landscape.shift(here), here, taken + 1
+            here = landscape.moved(here, shift.step)
         # Far from the origin, a step can be too small for the float type to take.
-        moving = ((shift.step.norm(dim=1) > STEP_TOLERANCE) & (there != here).any(1)).nonzero()[
-            :, 0
-        ]
-        if watch is not None:
-            watch(ends, len(active) - len(moving))
-        active, here = active[moving], there[moving]
-    return Climb(
-        ends,
-        strength,
-        torch.ones_like(strength, dtype=torch.bool).index_fill_(0, active, False),
-        iterations,
-    )
+        stopped = (shift.step.norm(dim=1) <= STEP_TOLERANCE) | (here == before).all(1)
+        ends[active], strength[active], settled[active] = here, shift.strength.to(strength), stopped
+        if path is not None:
+            path.append(ends.clone())
+        if taken < limit:
+            moving = (~stopped).nonzero()[:, 0]
+            if done is not None:
+                done(len(active) - len(moving))
+            active, here = active[moving], here[moving]
+    return Climb(ends, strength, settled, taken)
 
 
-def polish(mixture: Mixture, candidates: Tensor) -> Climb:
-    """Carry slow points on to true maxima, with step lengths from the curvature just seen.
-
-    Mean shift also stalls on saddles and gentle ridges. A nudge takes a point off a saddle, and
-    uphill steps of any length can only carry it further away.
-    """
-    generator = torch.Generator(candidates.device).manual_seed(0)
-    nudge = candidates.new_empty(1, candidates.shape[1]).normal_(generator=generator)
-    ends = _moved(mixture, candidates, (nudge * (_NUDGE / nudge.norm())).expand_as(candidates))
-    gradient, strength, _ = shift_at(mixture, ends)
-    tolerance = max(_POLISH_TOLERANCE, 100 * torch.finfo(ends.dtype).eps)
-    gain, longest = torch.ones_like(strength), torch.full_like(strength, _LONGEST_POLISH_STEP)
-    active, iterations = torch.arange(len(ends), device=ends.device), 0
-    while len(active) and iterations < _POLISH_STEPS:
-        before, iterations = gradient[active], iterations + 1
-        length = before.norm(dim=1).clamp_min(1e-30)
-        step = (
-            before * torch.minimum(gain[active], (longest[active] / length).clamp_min(1))[:, None]
-        )
-        trial = _moved(mixture, ends[active], step)
-        after, height, _ = shift_at(mixture, trial)
-        curvature = (step * (before - after)).sum(1)
-        gain[active] = torch.where(
-            curvature > 0, step.square().sum(1) / curvature, 4 * gain[active]
-        ).clamp(1, 1e9)
-        # A plain step always climbs; a longer one that falls noticeably is taken back.
-        kept = (height >= strength[active] - 1e-6) | (step.norm(dim=1) <= 1.01 * length)
-        longest[active] = torch.where(kept, longest[active] * 1.2, step.norm(dim=1) / 2).clamp_max(
-            _LONGEST_POLISH_STEP
-        )
-        stuck, taken = (trial == ends[active]).all(1), active[kept]
-        ends[taken], gradient[taken], strength[taken] = trial[kept], after[kept], height[kept]
-        slope = gradient[active].norm(dim=1)
-        level = (slope < LEVEL_SLOPE) & (curvature.abs() < 10 * LEVEL_SLOPE * step.square().sum(1))
-        active = active[(slope > tolerance) & ~stuck & ~level]
-    return Climb(
-        ends,
-        strength,
-        torch.ones_like(strength, dtype=torch.bool).index_fill_(0, active, False),
-        iterations,
-    )
+def polish(landscape: Landscape, candidates: Tensor) -> Climb:
+    """From wide points where mean shift stalled to true maxima; see ``polishing``."""
+    here = landscape.moved(candidates, nudge(candidates.shape[1]).to(candidates))
+    if loops := _whole_climbs(landscape, len(here)):
+        return loops.polish(landscape, here)  # type: ignore[no-any-return]
+    shift = landscape.shift(here, precise=True)
+    gradient, height = shift.step, shift.strength
+    tolerance = max(POLISH_TOLERANCE, 100 * torch.finfo(here.dtype).eps)
+    slope, gain = gradient.norm(dim=1), torch.ones_like(height)
+    longest, going = gain * LONGEST_POLISH_STEP, gain > 0
+    ends, strength, settled = here.clone(), height.clone(), ~going
+    active, taken = torch.arange(len(here), device=here.device), 0
+    while len(active) and taken < POLISH_STEPS:
+        for _ in range(1 if here.is_cpu else _STEPS_UNSEEN):
+            factor, taken = torch.minimum(gain, (longest / slope).clamp_min_(1)), taken + 1
+            step, length = gradient * factor[:, None], slope * factor
+            trial = landscape.moved(here, step)
+            shift = landscape.shift(trial, precise=True)
+            bend = torch.linalg.vecdot(step, gradient - shift.step) / length.square()
+            gain = torch.where(bend > 0, bend.reciprocal(), 4 * gain).clamp_(1, 1e9)
+            # A plain step always climbs; a longer one that falls noticeably is taken back.
+            kept = (((reached := shift.strength) >= height - 1e-6) | (factor <= 1.01)) & going
+            longest = torch.where(kept, longest * 1.2, length / 2).clamp_max_(LONGEST_POLISH_STEP)
+            going &= (trial != here).any(1)
+            here = torch.where(kept[:, None], trial, here)
+            gradient = torch.where(kept[:, None], shift.step, gradient)
+            height, slope = torch.where(kept, reached, height), gradient.norm(dim=1)
+            going &= slope > torch.where(bend.abs() < 10 * LEVEL_SLOPE, LEVEL_SLOPE, tolerance)
+        ends[active], strength[active], settled[active] = here, height, ~going
+        if len(rest := going.nonzero()[:, 0]) < len(active):
+            state = (active, here, gradient, height, slope, gain, longest, going)
+            active, here, gradient, height, slope, gain, longest, going = (v[rest] for v in state)
+    return Climb(ends, strength, settled, 0)

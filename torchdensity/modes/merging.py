@@ -1,39 +1,31 @@
 """Deciding which end points are the same mode, in memory linear in their number."""
 
-import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchdensity._engine.dispatch import choose_backend
-from torchdensity._engine.nearest import nearest
-from torchdensity._model.mixture import Mixture
-from torchdensity.modes.climbing import LEVEL_SLOPE
+from torchdensity._engine.index import Index
+from torchdensity.modes.landscape import Climb, Landscape
+from torchdensity.modes.polishing import LEVEL_SLOPE
 
 _BLOCK = 1024
+_SAME_MODE = 0.5  # in bandwidths
 _RIDGE_REACH = 1.5
 _RIDGE_NEIGHBOURS = 7
 
 
-def in_bandwidths(mixture: Mixture, points: Tensor) -> Tensor:
-    """Wide coordinates whose distances are in bandwidths; a periodic axis becomes a circle."""
-    metric, offsets = mixture.metric[0], points.to(mixture.metric.dtype) - mixture.centres[0, 0]
-    if metric.ndim == 2:
-        return offsets @ metric.T
-    scaled, widths, circles = offsets / metric, metric.expand(points.shape[1]), []
-    for d, axis in enumerate(mixture.axes):
-        if axis.period is not None:
-            radius = axis.period / (2 * math.pi * widths[d])
-            angle = scaled[:, d] / radius
-            scaled[:, d] = radius * angle.cos()
-            circles.append(radius * angle.sin()[:, None])
-    return torch.cat([scaled, *circles], 1) if circles else scaled
+class Modes(NamedTuple):
+    centres: Tensor  # (K, D), strongest first
+    anchors: Tensor  # (A, D): the centres, and lesser modes that belong to their clusters
+    anchor_labels: Tensor  # (A,); -1 for a mode in no cluster
 
 
 def closest(points: Tensor, centres: Tensor) -> tuple[Tensor, Tensor]:
-    distances, rows = nearest(points[None], centres[None], 1, checked=True)
-    return distances[0, :, 0], rows[0, :, 0]
+    distances, rows = Index(centres[None], checked=True).nearest(points, 1)
+    return distances[:, 0], rows[:, 0]
 
 
 def components(count: int, one: Tensor, other: Tensor) -> Tensor:
@@ -43,57 +35,59 @@ def components(count: int, one: Tensor, other: Tensor) -> Tensor:
     return loops.components(count, one, other)  # type: ignore[no-any-return]
 
 
+def first_of_each(labels: Tensor) -> Tensor:
+    """The first place at which each of 0, 1, 2, ... stands, given that they arrive in that order."""
+    highest = torch.nn.functional.pad(labels.cummax(0).values, (1, 0), value=-1)
+    return highest.diff().nonzero()[:, 0]
+
+
 def suppress(points: Tensor, radius: float) -> Tensor:
     """Going down the rows, keep each that no kept row lies within ``radius`` of; returns their numbers."""
+    leaders = choose_backend("modes.{}_small", points, 0).loops.leaders
+    if 0 < len(points) <= _BLOCK:
+        return leaders(points, radius)  # type: ignore[no-any-return]
     remaining, kept = torch.arange(len(points), device=points.device), []
     while len(remaining):
         block, remaining = remaining[:_BLOCK], remaining[_BLOCK:]
-        centred = points[block] - points[block[0]]
-        # The product form is exact enough unless the points are spread very widely.
-        mode = (
-            "use_mm_for_euclid_dist"
-            if centred.abs().max() < 1e4 * radius and centred.dtype == torch.float64
-            else "donot_use_mm_for_euclid_dist"
-        )
-        far = (torch.cdist(centred, centred, compute_mode=mode) > radius).cpu().numpy()
-        alive = np.ones(len(block), bool)
-        for i in range(len(block)):
-            if alive[i]:
-                alive[i + 1 :] &= far[i, i + 1 :]
-        kept.append(block[torch.from_numpy(alive).to(block.device)])
+        kept.append(block[leaders(points[block], radius)])
         if len(remaining):
             remaining = remaining[closest(points[remaining], points[kept[-1]])[0] > radius]
     return torch.cat(kept) if kept else remaining
 
 
-def strongest_first(strength: Tensor, points: Tensor, width: float) -> Tensor:
-    """Ties go to the larger coordinates, as in scikit-learn; rounding noise decides nothing."""
-    keys = (points.cpu().double() / width).round(decimals=7).numpy().T[:8][::-1]
-    return torch.from_numpy(np.lexsort((*keys, strength.cpu().numpy()))[::-1].copy()).to(
-        points.device
-    )
+def _strongest_first(landscape: Landscape, stops: Climb) -> Tensor:
+    """The usable stops. Ties go to the larger coordinates, as in scikit-learn, and never to rounding."""
+    strength = stops.strength.numpy(force=True)
+    rows = (stops.settled.numpy(force=True) & (strength > -np.inf)).nonzero()[0]
+    if landscape.flat:
+        # Counts come back through a logarithm, so equal ones need rounding to compare equal.
+        counted = landscape.weights is None
+        strength = np.rint(np.exp(strength) / 2) if counted else strength.round(5)
+    width = np.abs(landscape.bandwidth.factor.numpy(force=True)).max()
+    keys = np.rint(stops.ends.numpy(force=True).T[7::-1, rows] * (1e7 / np.float64(width)))
+    order = np.lexsort((*keys, strength[rows]))[::-1]
+    return torch.from_numpy(rows[order]).to(stops.ends.device)
 
 
-def join_ridges(points: Tensor, strength: Tensor) -> Tensor:
-    """For each of the modes, strongest first, the first one on the same level ridge."""
-    groups = torch.arange(len(points), device=points.device)
-    if len(points) < 2:
-        return groups
-    distances, rows = (
-        v[0]
-        for v in nearest(
-            points[None], points[None], min(_RIDGE_NEIGHBOURS, len(points)), checked=True
-        )
+def _ridges(points: Tensor, strength: Tensor) -> Tensor:
+    """For modes that come strongest first, the level ridge that each is on."""
+    count = len(points)
+    distances, rows = Index(points[None], checked=True).nearest(
+        points, min(_RIDGE_NEIGHBOURS, count)
     )
-    linked = (distances < _RIDGE_REACH) & (
-        (strength[rows] - strength[:, None]).abs() < 2 * _RIDGE_REACH * LEVEL_SLOPE
-    )
-    one, other = linked.nonzero()[:, 0], rows[linked]
-    while (groups[one] != groups[other]).any():
-        lower = torch.minimum(groups[one], groups[other])
-        groups = groups.scatter_reduce(
-            0, torch.cat([groups[one], groups[other]]), lower.repeat(2), "amin"
-        )
-        while (groups[groups] != groups).any():
-            groups = groups[groups]
-    return groups
+    level = (strength[rows] - strength[:, None]).abs() < 2 * _RIDGE_REACH * LEVEL_SLOPE
+    one, place = ((distances < _RIDGE_REACH) & level).nonzero(as_tuple=True)
+    return components(count, one, rows[one, place])
+
+
+def distinct_modes(landscape: Landscape, stops: Climb) -> Modes:
+    """Only stops that settled, within reach of the data, can be modes."""
+    order = _strongest_first(landscape, stops)
+    scaled = landscape.scaled(stops.ends.index_select(0, order))
+    kept = suppress(scaled, 1.0 if landscape.flat else _SAME_MODE)
+    rows = order.index_select(0, kept)
+    anchors = stops.ends.index_select(0, rows)
+    if landscape.flat or len(kept) < 2:
+        return Modes(anchors, anchors, torch.arange(len(kept), device=kept.device))
+    labels = _ridges(scaled[kept], stops.strength[rows])
+    return Modes(anchors[first_of_each(labels)], anchors, labels)

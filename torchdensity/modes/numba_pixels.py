@@ -18,7 +18,7 @@ from torchdensity._engine.numba.lanes import pointer
 from torchdensity._runtime.compiling import REORDERABLE, Jit, entry, inner
 from torchdensity._runtime.tensors import as_array
 from torchdensity._runtime.threads import run_in_chunks
-from torchdensity.modes.climbing import STEP_TOLERANCE
+from torchdensity.modes.landscape import STEP_TOLERANCE
 from torchdensity.modes.numba_window import STRIP, lay_out, measure, new_window
 
 VARIANTS = [()]

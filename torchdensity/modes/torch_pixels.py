@@ -5,9 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from torchdensity._kernels.formulas import GAUSSIAN
 from torchdensity._model.bandwidth import Bandwidth
-from torchdensity._model.mixture import Mixture
-from torchdensity.modes.climbing import climb
+from torchdensity.modes.landscape import Landscape
+from torchdensity.modes.sharing import reach
 
 
 def climb_pixels(
@@ -20,6 +21,6 @@ def climb_pixels(
     height, width, channels = colours.shape
     axes = (torch.arange(n, device=colours.device, dtype=colours.dtype) for n in (height, width))
     points = torch.cat([colours.flatten(0, 1), torch.cartesian_prod(*axes) / spread], 1)
-    mixture = Mixture(points[None], Bandwidth.of(points.new_ones(())), checked=True, reused=True)
-    ends = climb(mixture, points, limit, lambda _, count: done(count)).ends
-    return ends[:, :channels].reshape(colours.shape)
+    landscape = Landscape(points, Bandwidth.of(points.new_ones(())), GAUSSIAN, limit=limit)
+    stops, stop_of = reach(landscape, points, share, done)
+    return stops.ends[stop_of, :channels].reshape(colours.shape)
