@@ -11,7 +11,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from test_nearest import all_distances, check_search
+from test_nearest import all_distances, check_radius, check_search
 
 import torchdensity as td
 from torchdensity._engine import screening
@@ -80,6 +80,17 @@ def test_neighbours_are_exact(always_screened, dtype, seed, dim, count, flaws, k
     with td.record_passes() as passes:
         check_search(query, data, k, metric, exclude)
     assert [run.method for run in passes] == ["screen"]
+
+
+@given(**cases, metric=st.sampled_from([2, "cosine"]))
+def test_radii_are_exact(always_screened, dtype, seed, dim, count, flaws, metric):
+    torch.manual_seed(seed)
+    query, data = hostile(flaws, count, dim, dtype)
+    ranked = all_distances(query, data, metric).sort().values
+    radius = ranked[range(count), torch.randint(200, (count,))].to(dtype)
+    with td.record_passes() as passes:
+        check_radius(query, data, radius, metric, torch.arange(count) if seed % 2 else None)
+    assert passes[0].method == "screen"
 
 
 @given(**cases, width=st.sampled_from([0.01, 0.3, 30.0]), varied=st.booleans())

@@ -22,7 +22,9 @@ from torchdensity._engine.metric import (
     same_direction,
     unit_vectors,
 )
-from torchdensity._engine.problem import TAIL_TOLERANCE, Cloud, Search
+from torchdensity._engine.problem import Cloud, Search
+from torchdensity._engine.radius_edge import edge_margin, settle_edge
+from torchdensity._engine.screening import suits_screen
 from torchdensity._engine.search import (
     Found,
     Neighborhoods,
@@ -30,7 +32,7 @@ from torchdensity._engine.search import (
     group_pairs,
     merge_nearest,
 )
-from torchdensity._runtime.tensors import all_finite, check_points, widest_float
+from torchdensity._runtime.tensors import all_finite, check_points
 
 if TYPE_CHECKING:
     from torchdensity._engine.numba.nearest_plan import Plan
@@ -38,7 +40,8 @@ if TYPE_CHECKING:
 # Back ends copy the points they search, so a large set of long vectors is searched in slices.
 _SLICE_BYTES = 2**25
 _SLICED_DIMENSIONS = 13
-_REMEASURED_ELEMENTS = _SUMMED_ELEMENTS = 2**22
+_SUMMED_ELEMENTS = 2**22
+_SCREENED_LIST = 128
 
 
 def _unit_scale(data: Tensor) -> Tensor:
@@ -95,11 +98,9 @@ class Index:
             shape = (*query.shape[:-1], k)
             return Found(query.new_empty(shape), query.new_empty(shape, dtype=torch.long))
         assert query.dtype == self.data.dtype and query.shape[-1] == self.dim
-        backend = self._backend("nearest", count)
-        if backend.name == "numba" and self.batch == 1:
-            self._plan = self._plan or backend.loops.Plan(self)
-            if (found := self._plan.run(self, query, k, exclude)) is not None:
-                return found
+        backend, plan = self._planned(count)
+        if plan is not None and (found := plan.run(self, query, k, exclude)) is not None:
+            return found
         report(backend.name, "pairs", count, self.count)
         given, queries = self._queries(query, exclude)
         best = None
@@ -132,16 +133,24 @@ class Index:
         if radius.numel() == 0:
             none = radius.new_zeros(radius.shape, dtype=torch.long)
             return Neighborhoods(query.new_empty(0), none.flatten(), none)
-        backend = self._backend("within", radius.numel())
-        report(backend.name, "pairs", radius.numel(), self.count)
+        query, limit = query.detach(), radius * (1 + edge_margin(query.dtype)) + self.coincident
+        limit = limit.masked_fill((radius < 0) | ~query.isfinite().all(2), -1.0)
+        found = self._screened_within(query, limit, exclude) or self._within(query, limit, exclude)
+        return settle_edge(found, query, self.data, radius, self.metric)
+
+    def _reach(self, limit: Tensor) -> Tensor:
+        """Distances (B, M) as the loops measure them; a negative one stays negative."""
+        reach = 2 * limit if self.metric.cosine else (limit * self.scale[:, :1]).square()
+        return reach.clamp_max(torch.finfo(limit.dtype).max).masked_fill_(limit < 0, -1.0)
+
+    def _within(self, query: Tensor, limit: Tensor, exclude: Tensor | None) -> Neighborhoods:
+        backend = self._backend("within", limit.numel())
+        report(backend.name, "pairs", limit.numel(), self.count)
         given, queries = self._queries(query, exclude)
-        # The loops reach a little too far; pairs within their error of the edge are measured again.
-        margin = 2 * TAIL_TOLERANCE[query.dtype]
-        unit = self.scale[:, :1]
-        reach = 2 * (radius + self.coincident) if self.metric.cosine else (radius * unit).square()
-        reach = (reach * (1 + margin)).to(query.dtype).clamp_max(torch.finfo(query.dtype).max)
-        reach.masked_fill_((radius < 0) | ~given.isfinite().all(2), -1.0)
-        order = self.metric.order
+        reach, order = (
+            self._reach(limit).masked_fill_(given.isnan().any(2), -1.0),
+            self.metric.order,
+        )
         parts = [
             (start, backend.loops.within(RadiusSearch(queries, points, self.scale, reach), order))
             for start, points in self._slices(1, exclude is not None)
@@ -149,36 +158,38 @@ class Index:
         found: Neighborhoods = parts[0][1]
         if len(parts) > 1:
             pairs = [(part.distances, part.rows + start, part.owners()) for start, part in parts]
-            found = group_pairs(pairs, radius.shape)
-        if self._clouds:
+            found = group_pairs(pairs, limit.shape)
+        else:
             self.whole().note_queries(given.shape[1])
-        each = (
-            unit[0] if self.batch == 1 else unit.repeat_interleave(found.counts.sum(1), dim=0)[:, 0]
-        )
-        found = found._replace(distances=self._unscaled(found.distances, each))
-        return self._settle_edge(found, query.detach(), radius.flatten(), margin)
+        unit = self.scale[:, 0]
+        unit = unit if self.batch == 1 else unit.repeat_interleave(found.counts.sum(1))
+        return found._replace(distances=self._unscaled(found.distances, unit))
 
-    def _settle_edge(
-        self, found: Neighborhoods, query: Tensor, radius: Tensor, margin: float
-    ) -> Neighborhoods:
-        inner = radius * (1 - margin)
-        inner = inner[0] if (inner == inner[0]).all() else inner[found.owners()]
-        if not len(doubtful := (found.distances > inner).nonzero()[:, 0]):
-            return found
-        owners = torch.searchsorted(found.counts.flatten().cumsum(0), doubtful, right=True)
-        wide, step = widest_float(query.device), max(1, _REMEASURED_ELEMENTS // self.dim)
-        for pairs, owner in zip(doubtful.split(step), owners.split(step), strict=True):
-            points = self.data[owner // query.shape[1], found.rows[pairs]]
-            again = _plain_distance(
-                self.metric, query.flatten(0, 1)[owner].to(wide), points.to(wide)
-            )
-            found.distances[pairs] = again.to(query.dtype)
-        outside = doubtful[found.distances[doubtful] > radius[owners]]
-        if not len(outside):
-            return found
-        return found.without(
-            torch.zeros_like(found.rows, dtype=torch.bool).index_fill_(0, outside, 1)
-        )
+    def _screened_within(
+        self, query: Tensor, limit: Tensor, exclude: Tensor | None
+    ) -> Neighborhoods | None:
+        """The screen lists a fixed number of neighbours; queries that have more are searched again."""
+        if not suits_screen(self.data) or (plan := self._planned(limit.numel())[1]) is None:
+            return None
+        if (listed := plan.run(self, query, _SCREENED_LIST, exclude, self._reach(limit))) is None:
+            return None
+        distances, rows = listed.distances[0], listed.rows[0]
+        inside = distances <= limit.mT
+        crowded = inside[:, -1].nonzero()[:, 0]
+        owners, places = inside.index_fill_(0, crowded, False).nonzero(as_tuple=True)
+        pairs = [(distances[owners, places], rows[owners, places], owners)]
+        if len(crowded):
+            left_out = None if exclude is None else exclude.reshape(1, -1)[:, crowded]
+            rest = self._within(query[:, crowded], limit[:, crowded], left_out)
+            pairs.append((rest.distances, rest.rows, crowded[rest.owners()]))
+        return group_pairs(pairs, limit.shape)
+
+    def _planned(self, queries: int) -> tuple[Backend, "Plan | None"]:
+        backend = self._backend("nearest", queries)
+        if backend.name != "numba" or self.batch > 1:
+            return backend, None
+        self._plan = self._plan or backend.loops.Plan(self)
+        return backend, self._plan
 
     def _backend(self, reduction: str, queries: int) -> Backend:
         backend = choose_backend(reduction, self.data, queries * self._work)
@@ -240,13 +251,3 @@ class Index:
             self._divisors[start, stop] = largest, (points / largest).norm(dim=-1, keepdim=True)
         largest, length = self._divisors[start, stop]
         return (points / largest).div_(length)
-
-
-def _plain_distance(metric: Metric, left: Tensor, right: Tensor) -> Tensor:
-    """Scaled only by a power of two, so that whole numbers give the distance that they should."""
-    if metric.cosine:
-        return metric.between(left, right)
-    difference = left - right
-    unit = difference.abs().amax(1).log2().floor().nan_to_num(neginf=0.0).exp2()
-    distance = torch.linalg.vector_norm(difference / unit[:, None], metric.order, dim=1) * unit
-    return distance.where(distance.isfinite(), metric.between(left, right))

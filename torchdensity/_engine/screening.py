@@ -16,12 +16,19 @@ _QUERIES_PER_ENCODING = 4
 _LEAST_WORK = 2e7
 
 
+def suits_screen(points: Tensor) -> bool:
+    batch, count, dim = points.shape
+    return dim >= _LEAST_DIMENSIONS and count >= _LEAST_POINTS and batch == 1 and points.is_cpu
+
+
 def screen_loops(points: Tensor, queries: int, seen: int) -> ModuleType | None:
     """For points (B, N, D) that have met ``seen`` queries, these ``queries`` among them."""
-    batch, count, dim = points.shape
-    if dim < _LEAST_DIMENSIONS or count < _LEAST_POINTS or batch > 1 or not points.is_cpu:
-        return None
-    if seen <= _QUERIES_PER_ENCODING or seen * count * dim < _LEAST_WORK:
+    _, count, dim = points.shape
+    if (
+        not suits_screen(points)
+        or seen <= _QUERIES_PER_ENCODING
+        or seen * count * dim < _LEAST_WORK
+    ):
         return None
     backend = compiled_backend("screen", points, queries * count * (8 + dim / 4))
     return None if backend is None else backend.loops

@@ -66,17 +66,27 @@ class Plan:
         self._screen: Screen | None = None
         self._walk_tree, self._seen = _typed_walk(coords.dtype), 0
 
-    def run(self, index: "Index", query: Tensor, k: int, exclude: Tensor | None) -> Found | None:
-        """None where the search by blocks of queries is quicker."""
+    def run(
+        self,
+        index: "Index",
+        query: Tensor,
+        k: int,
+        exclude: Tensor | None,
+        reach: Tensor | None = None,
+    ) -> Found | None:
+        """None where the search by blocks of queries is quicker.
+
+        Neighbours beyond a ``reach`` (1, M), in squared scaled distance, may be left out.
+        """
         count = query.numel() // self._dim
         if not self._usable:
             return None
         self._seen += count
         flat = as_array(query) if query.ndim == 2 else as_array(query)[0]
         left_out = _NO_IDS if exclude is None else as_array(exclude.long()).reshape(count)
-        found = None if self._walkable else self._screened(index, flat, k, left_out)
+        found = None if self._walkable else self._screened(index, flat, k, left_out, reach)
         if found is None:
-            if (loop := self._choose(index, count)) is None:
+            if reach is not None or (loop := self._choose(index, count)) is None:
                 return None
             found = loop(flat, k, left_out)
         distances, rows = found
@@ -85,15 +95,21 @@ class Plan:
         return Found(torch.from_numpy(distances), torch.from_numpy(rows))
 
     def _screened(
-        self, index: "Index", queries: Array, k: int, exclude: Array
+        self, index: "Index", queries: Array, k: int, exclude: Array, reach: Tensor | None
     ) -> tuple[Array, Array] | None:
-        if self.rows.order != 2 or k * _POINTS_PER_SCREENED_NEIGHBOR > self._count:
+        if self.rows.order != 2 or (
+            reach is None and k * _POINTS_PER_SCREENED_NEIGHBOR > self._count
+        ):
             return None
         if (loops := screen_loops(index.data, len(queries), self._seen)) is None:
             return None
         none = absent(1, queries.dtype)
         self._screen = self._screen or loops.Screen(self.rows, self._scale[0], none, none, 0.0, {})
-        found = self._screen.run(queries, k, exclude) if self._screen.pays(len(queries)) else None
+        if not self._screen.pays(len(queries)):
+            return None
+        found = self._screen.run(
+            queries, k, exclude, reach=None if reach is None else as_array(reach)[0]
+        )
         if found is not None:
             report("numba", "screen", len(queries), self._count)
         return found

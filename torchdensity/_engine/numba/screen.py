@@ -113,15 +113,21 @@ class Screen:
         return codes, terms
 
     def run(
-        self, queries: Array, k: int, exclude: Array, totals: Array | None = None
+        self,
+        queries: Array,
+        k: int,
+        exclude: Array,
+        totals: Array | None = None,
+        reach: Array | None = None,
     ) -> tuple[Array, Array] | None:
-        """Distances and rows (M, k); None if too many pairs survived. See ``Job`` for ``totals``."""
+        """Distances and rows (M, k); None if too many pairs survived. See ``Job`` for the rest."""
         codes, terms = self._prepared = self._prepared or self._prepare()
         count, (size, stride) = len(queries), codes.bytes.shape
         by_rows = count < _FEW_QUERIES
         job = Job(
             terms, self._scale, self._stretch, self._offset, self._cut,
             1.0 if by_rows else 1.5 * _BLOCK_BUDGET, by_rows, queries, exclude,
+            absent(1, queries.dtype) if reach is None else reach,
             np.empty((count, k), queries.dtype), np.empty((count, k), np.int64),
             absent(1, np.float64) if totals is None else totals,
         )  # fmt: skip

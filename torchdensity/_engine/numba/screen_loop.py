@@ -50,6 +50,7 @@ class Job(NamedTuple):
     by_rows: bool  # too few queries to fill a block
     queries: Array  # (M, D)
     exclude: Array  # (M,)
+    reach: Array  # (M,): larger values are of no interest
     out: Array  # (M, k): distances; or, with totals, the smallest value
     out_rows: Array  # (M, k)
     totals: Array  # (M,): sums of exp((smallest - value) / 2)
@@ -214,7 +215,7 @@ def _open_group(points: Jit, codes: Jit, job: Jit, room: Jit, start: int, count:
             continue
         step, low, gap, _ = encode(query, one, codes, dim > 0, pointer(room.y, 0), as_bytes(own))
         room.per_query[0, q], room.per_query[1, q] = step, low
-        room.per_query[2, q], room.per_query[3, q] = gap, INF
+        room.per_query[2, q], room.per_query[3, q] = gap, job.reach[i] if job.reach.size else INF
         at, apart = (q * words, 1) if job.by_rows else ((q - q % BLOCK) * words + q % BLOCK, BLOCK)
         for word in range(words):
             own[words + at + word * apart] = own[word]
