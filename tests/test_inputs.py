@@ -321,3 +321,11 @@ def test_masks_hold_booleans_or_zeros_and_ones():
     for wrong in ([0, 1, 2], [0.0, 0.0, -np.inf], [True, False]):
         with pytest.raises((TypeError, ValueError), match="mask"):
             read_mask(wrong, points)
+
+
+def test_a_category_survives_a_change_of_float_type():
+    model, _ = _read(np.float32([0.1, 0.2]), [0])
+    assert as_codes(model._query_points([0.2, 0.3])[0], model._categories).tolist() == [[1], [2]]
+    X = pd.DataFrame({"x": [0.0, 0.0], "code": [3000, 3001]})
+    regressor = td.KernelRegressor([1.0, 1e-6], categorical=["code"]).fit(X, [0.0, 1.0]).half()
+    np.testing.assert_allclose(regressor.predict(X), [0, 1], atol=1e-3)

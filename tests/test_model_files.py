@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import pickle
 import stat
 
 import numpy as np
@@ -13,13 +14,13 @@ import safetensors.torch
 import torch
 from brute_force import assert_meets_contract, log_density
 from fixtures import saved_models
+from fixtures.estimators import KINDS
 from fixtures.make_models import DIRECTIONS, LABELS, MODELS, POINTS, WEIGHTS
 from hypothesis import given
 from hypothesis import strategies as st
 
 import torchdensity as td
 from torchdensity import serialization
-from torchdensity.estimators.base import Estimator
 from torchdensity.serialization import ModelFileError, load, save
 
 QUERIES = np.array([[0.25, 0.5], [6.0, 6.5], [1.0, 3.0]])
@@ -66,10 +67,17 @@ def check_known_answers(model):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_every_estimator_has_a_fixture():
-    exported = {name: getattr(td, name) for name in td.__all__}
-    kinds = {n for n, k in exported.items() if isinstance(k, type) and issubclass(k, Estimator)}
-    assert kinds == {type(fit()).__name__ for fit in saved_models.MODELS.values()}
+def test_every_estimator_has_a_fixture_that_every_way_of_saving_keeps(path):
+    kinds = set()
+    for name, fit in saved_models.MODELS.items():
+        save(model := fit(), path)
+        kinds.add(type(model))
+        copies = load(path), pickle.loads(pickle.dumps(model))
+        expected = saved_models.answers(name, model)
+        for twin in copies:
+            for key, values in saved_models.answers(name, twin).items():
+                np.testing.assert_array_equal(values, expected[key], err_msg=key)
+    assert kinds == set(KINDS)
 
 
 @pytest.mark.parametrize("name", MODELS)

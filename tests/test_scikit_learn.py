@@ -26,6 +26,9 @@ EXPECTED_FAILURES = {
     "KernelDensity": FLAT,
     "KNeighborsDensity": FLAT,
     "SphericalKernelDensity": {"check_estimators_dtypes": "a row of zeros has no direction"},
+    "OutlierDetector": FLAT | ONE_QUERY,
+    "KernelRegressor": FLAT | ONE_QUERY | IMPORTANCE,
+    "ConditionalKernelDensity": FLAT | ONE_QUERY | IMPORTANCE,
     "MeanShift": FLAT | ONE_QUERY,
     "KernelDensityClassifier": FLAT | ONE_QUERY | IMPORTANCE,
     "KNeighborsClassifier": {

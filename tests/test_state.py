@@ -115,13 +115,17 @@ MACHINES = {
     "neighbors": (td.KNeighborsDensity(3), {"n_neighbors": [3, 5]}),
     "vote": (td.KNeighborsClassifier(3, "distance"), {"priors": [None, [0.9, 0.1]]}),
     "classifier": (td.KernelDensityClassifier("scott"), {"priors": [None, [0.9, 0.1]]}),
+    "auto": (td.KernelDensity(), {}),
+    "regressor": (td.KernelRegressor(1.0), {"degree": [0, 1]}),
+    "conditional": (td.ConditionalKernelDensity(1.0, 0.5), {}),
+    "outliers": (td.OutlierDetector(), {"alpha": [0.01, 0.1]}),
     "mean-shift": (td.MeanShift(1.5), {"assign": ["basin", "nearest"]}),
 }
 
 
-def _batch():
+def _batch(count=16):
     """Values that half precision holds exactly, so that casts lose nothing."""
-    X, y = sample(16)
+    X, y = sample(count)
     return (X * 64).round() / 64 + 2**-7, y
 
 
@@ -133,6 +137,7 @@ def test_any_history_leaves_the_model_that_a_fresh_fit_gives(name, seed, tmp_pat
     model, stretch = clone(template).fit(X, y), 0.0
     for _ in range(20):
         action = choices.choice(["fit", "append", "append", "edit", "step", *["same"] * 4])
+        action = "fit" if action == "append" and len(X) > 100 else action
         if action in ("fit", "append") and settings:
             key = choices.choice(list(settings))
             history.append({key: choices.choice(settings[key])})
@@ -142,7 +147,8 @@ def test_any_history_leaves_the_model_that_a_fresh_fit_gives(name, seed, tmp_pat
             model.data_.mul_(2)
             X, action = 2 * X, "append"
         if action == "append" and hasattr(model, "partial_fit"):
-            more, labels = _batch()
+            # "auto" chooses again once the rows have doubled.
+            more, labels = _batch(len(X) if name == "auto" else 16)
             model.partial_fit(more, labels)
             X, y = torch.cat([X, more]), torch.cat([y, labels])
         elif action in ("fit", "append"):
@@ -160,11 +166,10 @@ def test_any_history_leaves_the_model_that_a_fresh_fit_gives(name, seed, tmp_pat
         if name == "trainable":
             fresh = td.KernelDensity(0.5 * np.exp(stretch))
         fresh.fit(X, y)
+        given = (queries[:, 0] / 5, queries) if name == "conditional" else (queries,)
         for verb in ("forward", "p_value"):
             if hasattr(model, verb):
-                actual, expected = (
-                    getattr(each, verb)(queries).detach() for each in (model, fresh)
-                )
+                actual, expected = (getattr(each, verb)(*given).detach() for each in (model, fresh))
                 slack = 1e-2 if name == "mean-shift" else 1e-6
                 np.testing.assert_allclose(
                     actual, expected, 1e-6, slack, err_msg=f"{verb} {history}"
@@ -255,6 +260,13 @@ def test_an_exported_program_answers_and_differentiates_any_batch(model):
             for values, module in ((actual, program), (expected, net))
         ]
         torch.testing.assert_close(*gradients)
+
+
+def test_an_exported_program_takes_several_inputs():
+    X, y = sample()
+    model, batch = td.ConditionalKernelDensity(1.0, 0.5).fit(X, y), {0: torch.export.Dim("batch")}
+    program = torch.export.export(model, (X[:5, 0], X[5:10]), dynamic_shapes=(batch, batch))
+    torch.testing.assert_close(program.module()(X[:, 0] / 5, X), model(X[:, 0] / 5, X))
 
 
 def test_an_exported_program_loads_in_a_fresh_process(tmp_path):

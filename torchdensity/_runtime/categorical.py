@@ -240,13 +240,28 @@ def stand_ins(categories: list[Any], like: Tensor) -> Tensor:
     return torch.arange(len(categories), dtype=like.dtype, device=like.device)
 
 
+def _are_short_fractions(categories: list[Any]) -> bool:
+    fractions = isinstance(categories[0], float) and any(c % 1 for c in categories)
+    return fractions and len(set(np.array(categories, np.float32).tolist())) == len(categories)
+
+
+def is_held(categories: list[Any], dtype: torch.dtype) -> bool:
+    """Whether the float type holds each category's stand-in exactly."""
+    exact = stand_ins(categories, torch.empty(0, dtype=torch.float64, device="cpu"))
+    return torch.equal(exact.to(dtype).double(), exact)
+
+
 def as_codes(points: Tensor, categories: Categories) -> Tensor:
     """(..., D) with each category as its position: K for one not among the K, NaN if missing."""
     columns = list(points.unbind(-1))
     for axis, known in enumerate(categories):
         if known is not None:
             column = columns[axis].detach().contiguous()
-            ranked, order = stand_ins(known, points).sort()
+            values = stand_ins(known, points)
+            if _are_short_fractions(known):
+                # 0.1 is one category, whether it came as float32 or float64.
+                column, values = column.float(), values.float()
+            ranked, order = values.sort()
             place = torch.searchsorted(ranked, column).clamp_max(len(known) - 1)
             codes = torch.where(ranked[place] == column, order[place], len(known))
             columns[axis] = codes.to(points.dtype).masked_fill(column.isnan(), math.nan)

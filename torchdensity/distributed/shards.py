@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from torchdensity._runtime.categorical import Categories
+from torchdensity._runtime.labels import distinct, object_array
 from torchdensity.distributed.peers import Peers
 from torchdensity.estimators.base import Estimator, NotFittedError
 
@@ -33,15 +35,21 @@ class Sharded:
         self.estimator, self.group = estimator, group
 
     def _read_shard(self, peers: Peers, X: Any) -> Shard:
-        points, facts = peers.each(
-            lambda: self.estimator._training_points(X) if len(X) else (None, None)
-        )
+        reader = self._fresh()
+        read = getattr(reader, "_fit_points", reader._training_points)
+        points, facts = peers.each(lambda: read(X) if len(X) else (None, None))
         arguments = {
             name: _comparable(value) for name, value in self.estimator.get_params().items()
         }
         peers.agreed(arguments | {"progress": None}, "the estimator's arguments")
-        if (facts := peers.agreed(facts, "the columns of X")) is None:
+        found = peers.facts(facts and facts["_categories"])
+        kinds = facts and facts | {"_categories": [bool(c) for c in facts["_categories"] or ()]}
+        if (facts := peers.agreed(kinds, "the columns of X")) is None:
             raise ValueError("X is empty on every rank; it needs at least one row")
+        facts["_categories"] = peers.each(lambda: _all_categories(found))
+        if facts["_categories"] is not None:
+            reader._commit(reader._placement.device if points is None else points.device, **facts)
+            points = peers.each(lambda: reader._training_points(X, True)[0] if len(X) else None)
         shards = peers.facts((0, None) if points is None else (len(points), points.dtype))
         dtype = torch.float64 if any(t == torch.float64 for _, t in shards) else torch.float32
         return Shard(points, [size for size, _ in shards], dtype, facts)
@@ -55,6 +63,12 @@ class Sharded:
         if not hasattr(self, "shard_sizes_"):
             raise NotFittedError(f"this {type(self).__name__} is not fitted; call fit(X) first")
         return Peers(self.group)
+
+
+def _all_categories(found: list[Categories | None]) -> Categories | None:
+    columns = zip(*filter(None, found), strict=True)
+    joined = (object_array([c for known in column for c in known or ()]) for column in columns)
+    return [distinct(each, "X")[0].tolist() or None for each in joined] or None
 
 
 def _comparable(value: Any) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchdensity._runtime.arguments import ARRAYS
 from torchdensity._runtime.arrays import shape_of
-from torchdensity._runtime.categorical import Categories, find_categories, read_categories
+from torchdensity._runtime.categorical import Categories, find_categories, is_held, read_categories
 from torchdensity._runtime.tables import Table, as_table, by_label
 from torchdensity._runtime.tensors import MAX_POINTS, as_float_tensor, check_points, check_size
 from torchdensity.estimators.exporting import exportable
@@ -121,6 +121,11 @@ class Estimator(Saved):
         kept = categories and [categories[d] for d in axes]
         facts = _label_facts(labels and [labels[d] for d in axes])
         return facts | {"_categories": kept if kept and any(kept) else None}
+
+    def _may_round(self, name: str, tensor: Tensor, dtype: torch.dtype) -> bool:
+        # A rounded category would be another one.
+        exact = all(is_held(known, dtype) for known in self._categories or () if known)
+        return exact and super()._may_round(name, tensor, dtype)
 
     def _by_name(self, table: Any, name: str) -> Any:
         """A table's columns, or a labelled row's values, in the order of ``fit``."""

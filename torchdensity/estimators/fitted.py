@@ -175,6 +175,9 @@ class Fitted(Settings):
                 return True
         return False
 
+    def _may_round(self, name: str, tensor: Tensor, dtype: torch.dtype) -> bool:
+        return name in self._rounded and _in_range(tensor, dtype)
+
     @fitting
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         device = fn(self._placement.float()).device
@@ -186,7 +189,7 @@ class Fitted(Settings):
             if dtype == tensor.dtype:
                 return fn(tensor)
             widens = dtype.itemsize > tensor.itemsize
-            rounds = path.partition(".")[0] in self._rounded and _in_range(tensor, dtype)
+            rounds = self._may_round(path.partition(".")[0], tensor, dtype)
             return (
                 fn(tensor)
                 if tensor.is_floating_point() and (widens or rounds)
