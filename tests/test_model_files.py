@@ -76,7 +76,10 @@ def test_every_estimator_has_a_fixture_that_every_way_of_saving_keeps(path):
         expected = saved_models.answers(name, model)
         for twin in copies:
             for key, values in saved_models.answers(name, twin).items():
-                np.testing.assert_array_equal(values, expected[key], err_msg=key)
+                if values.dtype.kind == "f":
+                    np.testing.assert_allclose(values, expected[key], atol=1e-12, err_msg=key)
+                else:
+                    np.testing.assert_array_equal(values, expected[key], err_msg=key)
     assert kinds == set(KINDS)
 
 

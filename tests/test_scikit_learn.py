@@ -20,17 +20,16 @@ import torchdensity as td
 FLAT = {"check_fit1d": "data of shape (N,) is N points in one dimension"}
 ONE_QUERY = {"check_fit2d_predict1d": "queries are (..., D), so (D,) is one point"}
 REPEATS = "check_sample_weight_equivalence_on_dense_data"
-IMPORTANCE = {REPEATS: "a weight is importance, not a count: bandwidths ignore its unit"}
 EXPECTED_FAILURES = {
     "HistogramDensity": FLAT,
     "KernelDensity": FLAT,
     "KNeighborsDensity": FLAT,
     "SphericalKernelDensity": {"check_estimators_dtypes": "a row of zeros has no direction"},
     "OutlierDetector": FLAT | ONE_QUERY,
-    "KernelRegressor": FLAT | ONE_QUERY | IMPORTANCE,
-    "ConditionalKernelDensity": FLAT | ONE_QUERY | IMPORTANCE,
+    "KernelRegressor": FLAT | ONE_QUERY,
+    "ConditionalKernelDensity": FLAT | ONE_QUERY,
     "MeanShift": FLAT | ONE_QUERY,
-    "KernelDensityClassifier": FLAT | ONE_QUERY | IMPORTANCE,
+    "KernelDensityClassifier": FLAT | ONE_QUERY,
     "KNeighborsClassifier": {
         **FLAT,
         **ONE_QUERY,

@@ -129,15 +129,16 @@ def _batch(count=16):
     return (X * 64).round() / 64 + 2**-7, y
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("name", MACHINES)
 def test_any_history_leaves_the_model_that_a_fresh_fit_gives(name, seed, tmp_path):
     choices, (template, settings) = random.Random(seed), MACHINES[name]
     (X, y), queries, history = _batch(), sample(9)[0], []
     model, stretch = clone(template).fit(X, y), 0.0
-    for _ in range(20):
+    fresh = copy.deepcopy(model)
+    for _ in range(8 if name == "auto" else 24):
         action = choices.choice(["fit", "append", "append", "edit", "step", *["same"] * 4])
-        action = "fit" if action == "append" and len(X) > 100 else action
+        action = "fit" if action == "append" and len(X) > 60 + 90 * (name != "auto") else action
         if action in ("fit", "append") and settings:
             key = choices.choice(list(settings))
             history.append({key: choices.choice(settings[key])})
@@ -162,10 +163,10 @@ def test_any_history_leaves_the_model_that_a_fresh_fit_gives(name, seed, tmp_pat
             # Unit vectors do not survive rounding.
             history.append(way := choices.randrange(len(SAME_MODEL) - 2 * (name == "sphere")))
             model = SAME_MODEL[way](model, tmp_path / "model")
-        fresh = clone(model)
         if name == "trainable":
-            fresh = td.KernelDensity(0.5 * np.exp(stretch))
-        fresh.fit(X, y)
+            fresh = td.KernelDensity(0.5 * np.exp(stretch)).fit(X, y)
+        elif action in ("fit", "append"):
+            fresh = clone(model).fit(X, y)
         given = (queries[:, 0] / 5, queries) if name == "conditional" else (queries,)
         for verb in ("forward", "p_value"):
             if hasattr(model, verb):

@@ -8,6 +8,7 @@ import importlib
 import inspect
 import json
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -38,11 +39,20 @@ def exportable(method: Callable[..., Any]) -> Callable[..., Any]:
     return verb
 
 
+def _settled(model: "Estimator") -> "Estimator":
+    """A stand-in with all its state. Export forbids changing the model, and records only its own thread."""
+    twin = object.__new__(type(model))
+    twin.__dict__.update(model.__dict__)
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(twin._settle).result()
+    return twin
+
+
 def _recorded(model: "Estimator", method: Any, args: Any, kwargs: Any) -> Any:
     model._require_fitted()
     _, *given = inspect.signature(method).bind(model, *args, **kwargs).arguments.items()
     inputs = {name: value for name, value in given if isinstance(value, Tensor)}
-    description, state = model._described()
+    description, state = _settled(model)._described()
     if not inputs or json.dumps(jsonable.FUNCTION) in description:
         return method(model, *args, **kwargs)  # A user's own function can only be traced.
     trained = {key: getattr(model, key) for key in sorted(model._extra_keys)}

@@ -127,6 +127,9 @@ class Fitted(Settings):
             self._link()
         self.__dict__.update(state, _cache={})
 
+    def _settle(self) -> None:
+        """Work out any fitted state that has been put off."""
+
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if name in self._parameter_defaults() or name in self._state_names():
