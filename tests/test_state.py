@@ -19,6 +19,7 @@ from torch.optim import swa_utils
 import torchdensity as td
 from torchdensity._runtime import tensors
 from torchdensity.estimators import fitted
+from torchdensity.estimators.base import Estimator
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -261,6 +262,17 @@ def test_an_exported_program_answers_and_differentiates_any_batch(model):
             for values, module in ((actual, program), (expected, net))
         ]
         torch.testing.assert_close(*gradients)
+
+
+def test_an_exported_program_prepares_its_model_once_and_ignores_later_fits(monkeypatch):
+    X, loads, load = sample()[0], [], Estimator._load
+    monkeypatch.setattr(Estimator, "_load", lambda *a, **k: loads.append(load(*a, **k)))
+    for model in (td.HistogramDensity(4, (-9, 12)).fit(X), td.KernelDensity("scott").fit(X)):
+        program, expected = torch.export.export(model, (X,)).module(), model(X)
+        model.partial_fit(X[:9])
+        for _ in range(2):
+            torch.testing.assert_close(program(X), expected)
+    assert len(loads) == 2
 
 
 def test_an_exported_program_takes_several_inputs():

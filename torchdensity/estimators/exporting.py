@@ -18,7 +18,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from torchdensity._runtime import jsonable
 from torchdensity._runtime.upstream import revision
-from torchdensity.estimators.fitted import fitting
+from torchdensity.estimators.fitted import fitting, map_tensors
 
 if TYPE_CHECKING:
     from torchdensity.estimators.base import Estimator
@@ -39,24 +39,41 @@ def exportable(method: Callable[..., Any]) -> Callable[..., Any]:
     return verb
 
 
-def _settled(model: "Estimator") -> "Estimator":
-    """A stand-in with all its state. Export forbids changing the model, and records only its own thread."""
+def _snapshot(model: "Estimator") -> "Estimator":
+    """With copies of the fitted tensors: a program must not follow later fits, nor save their views."""
     twin = object.__new__(type(model))
     twin.__dict__.update(model.__dict__)
+
+    @fitting
+    def copy_state() -> None:
+        twin._settle()
+        for name in twin._tensors:
+            twin.__dict__[name] = map_tensors(_packed, getattr(twin, name), name)
+
+    # Export records only its own thread.
     with ThreadPoolExecutor(1) as thread:
-        thread.submit(twin._settle).result()
+        thread.submit(copy_state).result()
     return twin
+
+
+def _packed(_: str, tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _recorded(model: "Estimator", method: Any, args: Any, kwargs: Any) -> Any:
     model._require_fitted()
     _, *given = inspect.signature(method).bind(model, *args, **kwargs).arguments.items()
     inputs = {name: value for name, value in given if isinstance(value, Tensor)}
-    description, state = _settled(model)._described()
+    description, state = _snapshot(model)._described()
     if not inputs or json.dumps(jsonable.FUNCTION) in description:
         return method(model, *args, **kwargs)  # A user's own function can only be traced.
     trained = {key: getattr(model, key) for key in sorted(model._extra_keys)}
     state |= {key: tensor for key, tensor in trained.items() if tensor is not None}
+    # A saved program takes all empty constants for one, since they share the null address.
+    state = {
+        k: t if t.numel() else torch.empty(t.shape, dtype=t.dtype, device=t.device)
+        for k, t in state.items()
+    }
     public = importlib.import_module("torchdensity").__all__
     call = {
         "estimator": next(c.__name__ for c in type(model).__mro__ if c.__name__ in public),
@@ -72,14 +89,15 @@ def _recorded(model: "Estimator", method: Any, args: Any, kwargs: Any) -> Any:
 
 @fitting
 def _rebuilt(call: dict[str, Any], text: str, state: list[Tensor]) -> "Estimator":
-    stamp = (text, [(id(tensor), revision(tensor)) for tensor in state])
-    kept = _models.get(state[0])
+    filled = [tensor for tensor in state if tensor.numel()] or state
+    stamp = (text, [(id(tensor), revision(tensor)) for tensor in filled])
+    kept = _models.get(filled[0])
     if kept is None or kept[0] != stamp:
         description = jsonable.loads(text)
         kind = getattr(importlib.import_module("torchdensity"), call["estimator"])
         model = kind(**description["parameters"])
         model._load(description, dict(zip(call["state"], state, strict=True)), own=True)
-        kept = _models[state[0]] = (stamp, model, state[1:])
+        kept = _models[filled[0]] = (stamp, model, filled[1:])
     return kept[1]
 
 
