@@ -90,7 +90,7 @@ def fit_share(
         each = on_device(1 / sample.chances, device, "sample_weight")
         drawn = drawn._replace(weights=each if drawn.weights is None else each * drawn.weights)
     request, state = model._asked(drawn, len(drawn.data), facts)
-    model._choose(dataclasses.replace(request, whole_rows=sample.whole_rows), state)
+    model._choose(request, state)
     if (choice := model._chosen()) is not None:
         saved = choice.for_size(sample.whole_size).to_state()
         model._commit(device, _choice={"facts": saved[0], "tensors": saved[1]})
