@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from torchdensity._engine.columns import FIRST, LOG_UNIT, MASS, RADIAL, SLOPE, TOTAL
+from torchdensity._engine.numba import gaussian_leaf
 from torchdensity._engine.numba import sum_stages as stages
 from torchdensity._engine.numba.distances import (
     exclude_pairs,
@@ -40,6 +41,8 @@ _HEADROOM = 16.0
 _BUDGET_SHARE = 1 / 8
 # Gradients are held to a looser tolerance than values, so their rows may be dropped sooner.
 _MOMENT_SLACK = 16
+# The fused Gaussian's exponential is too coarse for a float32 sum that may drop less than this.
+_FUSED_FROM_SHARE = 2.9e-5
 
 
 class Values(NamedTuple):
@@ -68,6 +71,7 @@ class Settings(NamedTuple):
     share: float
     slack: float
     floor: float
+    gaussian: bool = False
 
 
 @entry
@@ -114,6 +118,9 @@ def sum_blocks(
     rows, stack = pointer(indices, 0), pointer(indices, LEAF + 4)
     blocks, zero = (settings.queries + width - 1) // width, spread(slopes, 0)
     store(exchange, stages.EDGE * width, spread(slopes, settings.edge))
+    fused = settings.gaussian and settings.product and dim <= gaussian_leaf.MOST_DIMENSIONS
+    fused &= not (settings.stretched or values.ids.size or columns > MASS)
+    fused &= scale.itemsize == 8 or settings.prunable_share >= _FUSED_FROM_SHARE
     for task in range(first, last):
         b, start = task // blocks, task % blocks * width
         block = open_block(queries, scale, b, start, settings, block_space, rows)
@@ -130,11 +137,16 @@ def sum_blocks(
             gather(queries, pointer(queries.baseline, 0), np.intp(1), b, start, slopes)
             unit, mass = load(slopes, 0), zero + 1.0
         store(exchange, stages.UNIT * width, unit)
-        exact_streak, depth, stack[0] = 0, 1, 0
+        exact_streak, unfused_streak, depth, stack[0] = 0, 0, 1, 0
         while depth:
             depth -= 1
             node = stack[depth]
             useful, gap2 = gap_to_node(block, tree, b, node)
+            if useful and fused:
+                # Most nodes matter to some lane, which shows without an exponential.
+                height = gap2 * -0.5 + values.node_log_weight[b, node] - unit
+                ceiling = log_floor(mass * (settings.prunable_share * _BUDGET_SHARE)) + 0.06
+                useful = not any_above(height, ceiling)
             if useful:
                 # The bound is the term of one point with the node's whole weight, at its nearest.
                 at = b * tree.leaves.shape[1] + node
@@ -168,6 +180,18 @@ def sum_blocks(
             slot += b * tree.order.shape[1]
             x, x_residual = pointer(tree.tiles, slot * dim), pointer(values.residual, slot * dim)
             weight, stretch = pointer(values.log_weight, slot), pointer(values.stretch, slot)
+            unfused_streak -= 1
+            # A term 70 nats above its unit would overflow.
+            least_unit = zero + (values.node_log_weight[b, node] - 70.0)
+            if fused and count == LEAF and unfused_streak < 0 and not any_above(least_unit, unit):
+                trusted, total = gaussian_leaf.sum_leaf(
+                    block, x, x_residual, weight, unit, settings
+                )
+                if trusted and not any_above(total, zero + math.exp(_HEADROOM)):
+                    mass += total
+                    accumulate(sums, TOTAL * width, total)
+                    continue
+                unfused_streak = 1
             # After a leaf that the product could not serve, its neighbours are unlikely to differ.
             product = settings.product and exact_streak == 0
             exact = measure_leaf(block, x, x_residual, count, settings, product)
