@@ -28,6 +28,7 @@ def near_copies(distinct: Array) -> Array | None:
     points = torch.from_numpy(distinct).double()
     points = points - points[0]
     points = (points / points.abs().mean(0).clamp_min(1e-300))[None]
+    points = points if dim <= 3 else points.float()
     cache: dict[object, object] = {}
 
     def firsts(rows: torch.Tensor) -> tuple[Array, bool]:

@@ -29,6 +29,7 @@ class Request:
     groups: Tensor | None = None  # (N,) integers: equal ones are held out together
     adaptive: bool | None = None
     warp: bool | None = None
+    whole_rows: int | None = None  # how many rows the model will have, if the data is a sample
 
     @property
     def wants_matrix(self) -> bool:

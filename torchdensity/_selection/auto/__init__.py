@@ -7,5 +7,6 @@ from torchdensity._selection.auto.calibration import (
 )
 from torchdensity._selection.auto.choice import Choice as Choice
 from torchdensity._selection.auto.choice import summary as summary
+from torchdensity._selection.auto.choosing import SAMPLE_ROWS as SAMPLE_ROWS
 from torchdensity._selection.auto.choosing import choose as choose
 from torchdensity._selection.auto.choosing import choose_warp as choose_warp

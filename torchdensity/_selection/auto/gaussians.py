@@ -67,6 +67,10 @@ def transform(matrices: Tensor, index: Tensor, vectors: Tensor) -> Tensor:
     """Each of the vectors (K, D) times its own one of the (G, D, D) matrices."""
     if len(matrices) == 1:
         return vectors @ matrices[0].T
+    if vectors.shape[1] <= 3:
+        columns = enumerate(vectors.unbind(1))
+        terms = (matrices[..., j].index_select(0, index).mul_(v[:, None]) for j, v in columns)
+        return functools.reduce(Tensor.add_, terms)
     size = max(1, _CHUNK_ELEMENTS // matrices[0].numel())
     parts = zip(index.split(size), vectors.split(size), strict=True)
     return torch.cat([torch.einsum("kij,kj->ki", matrices[i], v) for i, v in parts])

@@ -14,13 +14,13 @@ from torch import Tensor
 from torchdensity._engine.nearest import nearest
 from torchdensity._model.local import DENSE_DIMENSIONS, DenseCovariances, LocalCovariances
 from torchdensity._selection.auto.gaussians import Box, inverse_of, monomials, transform, truncate
-from torchdensity._selection.auto.pilot import Gaussians, T
+from torchdensity._selection.auto.pilot import Gaussians
 from torchdensity._selection.auto.rows import Rows
 
 _GOLDEN = (math.sqrt(5) - 1) / 2
 # Few rows each get several kernels and ghosts, lest chance decide their components.
-_ENOUGH_KERNELS, _MOST_DRAWS = int(T("ENOUGH", 2048)), 8
-_CHUNK_ROWS = 2**14
+_ENOUGH_KERNELS, _MOST_DRAWS = 2048, 8
+_CHUNK_ELEMENTS = 2**17
 # A row this many deviations beyond a component's usual radius is not of it, and stays near home.
 _PULL_MARGIN = 3.0
 _METRIC_RIDGE = 0.3
@@ -120,13 +120,18 @@ def _assign(points: Tensor, pilot: Gaussians, sizes: list[int], box: Box | None)
     offsets = torch.arange(1, len(points) + 1, dtype=points.dtype).mul_(_GOLDEN).frac_()
     levels = ((offsets[:, None] + torch.arange(draws)) / draws).flatten()
     chosen, first, low = torch.full(levels.shape, len(pilot.weights) - 1), 0, 0.0
+    # A product with this is a cumulative sum, several times as quick as torch's own.
+    adding = torch.ones(max(sizes), max(sizes), dtype=torch.float32).tril()
     for size in sizes:
         share = float(pilot.weights[first : first + size].sum())
-        for part in ((levels >= low) & (levels < low + share)).nonzero()[:, 0].split(_CHUNK_ROWS):
-            logs = coefficients[first : first + size] @ monomials(points[part // draws])
-            totals = logs.sub_(logs.amax(0)).float().clamp_min_(-60).exp_().cumsum(0)
+        own = ((levels >= low) & (levels < low + share)).nonzero()[:, 0]
+        for part in own.split(_CHUNK_ELEMENTS // size):
+            logs = coefficients[first : first + size] @ monomials(
+                points.index_select(0, part // draws)
+            )
+            totals = adding[:size, :size] @ logs.sub_(logs.amax(0)).float().clamp_min_(-60).exp_()
             needed = ((levels[part] - low) / share).float() * totals[-1]
-            chosen[part] = first + (totals[:-1] < needed).sum(0)
+            chosen[part] = first + totals[:-1].lt_(needed).sum(0).long()
         first, low = first + size, low + share
     return chosen.view(-1, draws)
 
@@ -167,7 +172,7 @@ class Maker:
         self._scatters: dict[int, tuple[Tensor, Tensor | None]] = {}
 
     def _offsets(self, points: Tensor, components: Tensor) -> Tensor:
-        offsets = points - self.pilot.means[components]
+        offsets = points - self.pilot.means.index_select(0, components)
         radii = transform(self.inverses, components, offsets).norm(dim=1, keepdim=True)
         return offsets.mul_((self.reach[components, None] / radii).clamp_max_(1))
 
@@ -226,16 +231,19 @@ class Maker:
             whitened = (points @ inverse_of(torch.linalg.cholesky(metric)).T).float()
             self._neighbours = nearest(whitened[None], whitened[None], count, checked=True)[1][0]
         if count not in self._scatters:
-            means, scatters = [], []
-            for rows in self._neighbours[:, :count].split(
-                max(1, 2**20 // (count * len(self.units)))
-            ):
-                around = points[rows]
-                means.append(around.mean(1))
-                if len(self.units) <= DENSE_DIMENSIONS:
-                    around -= means[-1][:, None]
-                    scatters.append(around.mT @ around / count)
-            self._scatters = {count: (torch.cat(means), torch.cat(scatters) if scatters else None)}
+            neighbours, scatters = self._neighbours[:, :count], None
+            means = torch.nn.functional.embedding_bag(neighbours, points)
+            if (dim := points.shape[1]) <= DENSE_DIMENSIONS:
+                scatters, size = (
+                    points.new_empty(len(points), dim, dim),
+                    _CHUNK_ELEMENTS // (count * dim),
+                )
+                for rows, mean, out in zip(
+                    *(v.split(size) for v in (neighbours, means, scatters)), strict=True
+                ):
+                    around = points[rows] - mean[:, None]
+                    torch.bmm(around.mT, around / count, out=out)
+            self._scatters = {count: (means, scatters)}
         return self._scatters[count]
 
     def from_neighbours(self, smoothing: Smoothing) -> Kernels:

@@ -1,7 +1,6 @@
 """The pilot: Gaussian mixtures of growing size, which tell each kernel its shape and its pull."""
 
 import math
-import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -19,15 +18,19 @@ from torchdensity._selection.auto.gaussians import (
     truncate,
 )
 
-T = lambda k, v: float(os.environ.get(k, v))
-
-SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+SIZES = (1, 2, 3, 4, 6, 9, 14, 22, 36, 60)
 # Keeps exactly dependent columns invertible; coordinates are in units of their spread.
 _LEAST_VARIANCE = 1e-10
 # Imagined rows that hold a component's size, and for each axis its shape, to the pooled one.
-_SIZE_PRIOR, _SHAPE_PRIOR = T("SIZE", 0.05), T("SHAPE", 0.8)
-_STEPS, _SETTLED_NATS = int(T("STEPS", 30)), T("SETTLED", 0.03)
-_WIDEST_BEYOND_WALLS, _FARTHEST_BEYOND_WALLS = T("CAP", 6), T("FAR", 6)
+_SIZE_PRIOR, _SHAPE_PRIOR = 0.05, 0.8
+# Large mixtures gain nothing on fresh rows from settling, so they take the fewest steps.
+_MOST_STEPS, _FEWEST_STEPS, _STEPS_TIMES_SIZE = 30, 7, 130
+_SETTLED_NATS = 0.03
+# Correlations within clusters can be strong where the whole has none.
+_MOST_RIDGE = 0.03
+_SPLIT_AXES, _SPLIT_ROWS = 3, 4000
+# In deviations: how much wider than its visible part a component may be, and how far out its mean.
+_WIDEST_BEYOND_WALLS, _FARTHEST_BEYOND_WALLS = 6.0, 6.0
 
 
 class Gaussians(NamedTuple):
@@ -124,7 +127,7 @@ class Ladder:
         prior = _SHAPE_PRIOR * self.dim
         covariances = _ridged(scatter.lerp(target, prior / (counts + prior)), 0.0)
         # Fresh rows lie farther from an estimated mean than the rows that made it.
-        covariances = covariances * (1 + T("INFL", 2) / (counts + 1))
+        covariances = covariances * (1 + 2 / (counts + 1))
         fitted = Gaussians(shares, means, covariances)
         return fitted if self.box is None else _untruncated(fitted, last, self.box)
 
@@ -133,7 +136,8 @@ class Ladder:
         assert self.terms is not None
         before = -math.inf
         tolerance = _SETTLED_NATS * max(1.0, len(self.points) * self.dim / 2000)
-        for step in range(_STEPS):
+        steps = min(_MOST_STEPS, max(_FEWEST_STEPS, _STEPS_TIMES_SIZE // mixtures.weights.shape[1]))
+        for step in range(steps):
             logs = mixtures.coefficients(self.box) @ self.terms
             peak = logs.amax(1, keepdim=True)
             shares = logs.sub_(peak).clamp_min_(-60).exp_()
@@ -152,10 +156,12 @@ class Ladder:
         if self.box is not None:
             _, means, covariances = truncate(means, covariances, self.box)
         values, vectors = torch.linalg.eigh(covariances)
-        axes = min(self.dim, int(T("AXES", 4)))
+        axes = min(self.dim, _SPLIT_AXES)
         values, vectors = values[..., -axes:], vectors[..., -axes:]
         directions = vectors.mT.contiguous()
-        along = (directions @ self.points.T - directions @ means[..., None]).float()
+        some = slice(None, None, 1 + len(self.points) // _SPLIT_ROWS)
+        along = (directions @ self.points[some].T).sub_(directions @ means[..., None]).float()
+        shares = shares[..., some]
         totals = shares.sum(2)[..., None].clamp_min(1e-9)
         shares = (shares / totals).float()[..., None]
         along -= along @ shares
@@ -164,7 +170,8 @@ class Ladder:
         skew, excess = ((squares * along) @ shares)[..., 0], (squares.square() @ shares)[..., 0] - 3
         # Two clusters can lower the kurtosis only by 2, so a low one counts for more.
         flaw = skew.square() / 6 + excess.square() / torch.where(excess < 0, 6, 48)
-        flaw, axis = (totals * (flaw + T("BIG", 0.01))).max(2)
+        # Among normal ones, the heaviest go first.
+        flaw, axis = (totals * (flaw + 0.01)).max(2)
         chosen = flaw.topk(count).indices
         fits = torch.arange(len(weights))[:, None]
         at, axis = (fits, chosen), axis[fits, chosen]
@@ -188,12 +195,12 @@ class Ladder:
         mixtures, shares = self.single(ridge), self.weights[:, None]
         if self.box is not None and self.terms is not None:
             seen = mixtures
-            for _ in range(int(T("ONESTEPS", 20))):
+            for _ in range(_MOST_STEPS // 2):
                 mixtures = _untruncated(seen, mixtures, self.box)
         yield mixtures
         for size in SIZES[1:] if self.terms is not None else ():
             start = self._split(mixtures, shares, size - shares.shape[1])
-            mixtures, shares = self._settle(start, min(ridge, T("MAXR", 0.03)))
+            mixtures, shares = self._settle(start, min(ridge, _MOST_RIDGE))
             yield mixtures
 
 

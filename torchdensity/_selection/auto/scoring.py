@@ -14,6 +14,7 @@ from torchdensity._selection.auto.gaussians import Box, coefficients, monomials
 from torchdensity._selection.auto.kernels import Kernels
 
 _RTOL = 1e-3
+_BLEND_STEPS = 30
 
 
 def log_density(kernels: Kernels, queries: Tensor, space: Space, box: Box | None) -> Tensor:
@@ -23,8 +24,8 @@ def log_density(kernels: Kernels, queries: Tensor, space: Space, box: Box | None
     if isinstance(kernels.local, DenseCovariances):
         each = coefficients(weights.log(), centres, kernels.local.factors)
         out = []
-        for q in queries.split(max(1, 2**18 // len(each))):
-            logs = monomials(q).T @ each.T
+        for part in queries.split(max(96, 2**17 // len(each))):
+            logs = monomials(part).T @ each.T
             peak = logs.amax(1, keepdim=True)
             out.append(logs.sub_(peak).float().clamp_min_(-60).exp_().sum(1).log() + peak[:, 0])
         return torch.cat(out) - total.log()
@@ -69,11 +70,11 @@ class Judge:
         densities, rows = (floored - floored.amax(0)).exp().numpy() + 1e-30, self.shares.numpy()
         shares = torch.full((len(scores),), 1 / len(scores), dtype=scores.dtype).numpy()
         while True:
-            for _ in range(30):
+            for _ in range(_BLEND_STEPS):
                 shares = shares * (densities @ (rows / (shares @ densities)))
             smallest = shares[shares > 0].min()
             if smallest >= least:
                 break
-            shares[shares <= max(smallest, least / 4)] = 0
+            shares[shares <= max(smallest, least / 2)] = 0
         shares /= shares.sum()
         return shares.tolist(), (scores + torch.from_numpy(shares).log()[:, None]).logsumexp(0)

@@ -3,20 +3,24 @@
 import math
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from torchdensity._model.space import Space
 from torchdensity._selection.auto.frame import Frame, walls_of
 from torchdensity._selection.auto.kernels import Maker, Smoothing
-from torchdensity._selection.auto.pilot import Gaussians, Ladder, T, joined
+from torchdensity._selection.auto.pilot import Gaussians, Ladder, joined
 from torchdensity._selection.auto.rows import Rows
 from torchdensity._selection.auto.scoring import Judge, log_density
 
 _RIDGES = (1.0, 0.3, 0.1, 0.03, 0.01, 1e-3, 1e-4, 0.0)
-_LEAST_SHARE = T("LEAST", 0.1)
-_PATIENCE = int(T("PAT", 2))
-_FEWEST_ROWS_EACH = 5
+_LEAST_SHARE = 0.1
+# A larger mixture must gain so many standard errors, and so many nats in all; two that fail end it.
+_USEFUL_ERRORS, _USEFUL_NATS, _PATIENCE = 0.5, 2.0, 2
+_FEWEST_ROWS_EACH = 10
+# Widths are tuned on kernels that hold about this many numbers, since each try makes them afresh.
+_KERNEL_ELEMENTS, _FEWEST_KERNELS = 2_000_000, 3000
 
 
 class Trial:
@@ -55,7 +59,7 @@ class Trial:
             math.lgamma((dim + 1) / 2) - (dim + 1) / 2 * math.log(math.pi) - dim * math.log(2)
         )
         cauchy = constant - (dim + 1) / 2 * (points / 2).square().sum(1).log1p()
-        return cauchy + self.log_jacobian - math.log(self.size / T("FLOOR", 1))
+        return cauchy + self.log_jacobian - math.log(self.size)
 
     def climb(self, judge: Judge, largest: int) -> Iterator[None]:
         """Grow the pilot while that helps, pausing after each size; ``scores`` follows it."""
@@ -67,45 +71,36 @@ class Trial:
             scores = self.ladder.log_density(mixtures, self.held_out) + self.log_jacobian
             self.members.append(mixtures)
             self.member_scores.append(scores)
-            shares, blended = judge.blend(torch.stack(self.member_scores), _LEAST_SHARE)
+            self.shares, blended = judge.blend(torch.stack(self.member_scores), _LEAST_SHARE)
             helped = len(self.members) == 1 or judge.wins(
-                blended, self.scores, T("HELP", 0.5), T("HN", 2)
+                blended, self.scores, _USEFUL_ERRORS, _USEFUL_NATS
             )
-            if helped or T("ALWAYS", 1):
-                self.shares, self.scores = shares, blended
-            else:
-                self.shares.append(0.0)
+            self.scores = blended
             idle = 0 if helped else idle + 1
             yield
             count = mixtures.weights.shape[1]
-            if idle >= _PATIENCE or count >= min(largest, self.size / _FEWEST_ROWS_EACH / 2):
+            if idle >= _PATIENCE or count >= min(largest, self.size / _FEWEST_ROWS_EACH):
                 return
 
-    def keep_one_gaussian(self) -> None:
-        self.shares, self.scores = [1.0] + [0.0] * (len(self.members) - 1), self.member_scores[0]
-
-    @property
-    def sizes(self) -> list[int]:
-        return [m.weights.shape[1] for m, s in zip(self.members, self.shares, strict=True) if s]
-
-    @property
-    def pilots(self) -> Gaussians:
+    def blend(self, judge: Judge) -> tuple[Gaussians, list[int]]:
+        """Each fit's pilot, and the sizes of the mixtures in it: one Gaussian, unless more win."""
+        if not judge.wins(self.scores, self.member_scores[0]):
+            return self.members[0], [1]
         used = [member for member, share in zip(self.members, self.shares, strict=True) if share]
-        return joined(used, [share for share in self.shares if share])
+        sizes = [member.weights.shape[1] for member in used]
+        return joined(used, [share for share in self.shares if share]), sizes
+
+    def prepare(self, pilots: list[Gaussians], sizes: list[int]) -> None:
+        """Give each fold its pilot, so that smoothings can be scored."""
+        self.sizes, units = sizes, self.frame.spread[self.frame.varying]
+        most = max(_FEWEST_KERNELS, _KERNEL_ELEMENTS // len(units) ** 2)
+        self.thinning = min(1.0, most / len(self.rows.values))
+        levels = torch.from_numpy(np.random.default_rng(0).random(len(self.rows.values)))
+        for counts, pilot in zip(self.counts[:-1], pilots, strict=False):
+            kept = ((counts > 0) & (levels < self.thinning)).nonzero()[:, 0]
+            self._makers.append(Maker(self.rows.at(kept), pilot, sizes, units, self.box))
 
     def score(self, smoothing: Smoothing) -> Tensor:
-        if not self._makers:
-            pilots, units = self.pilots, self.frame.spread[self.frame.varying]
-            self._makers = [
-                Maker(
-                    self.rows.at(counts.nonzero()[:, 0]),
-                    pilots.at(fold),
-                    self.sizes,
-                    units,
-                    self.box,
-                )
-                for fold, counts in enumerate(self.counts[:-1])
-            ]
         if smoothing not in self._known:
             scores = [
                 log_density(maker.kernels(smoothing), self.rows.values[own], self.space, self.box)

@@ -8,15 +8,19 @@ from torch import Tensor
 
 from torchdensity._model.local import DENSE_DIMENSIONS
 from torchdensity._selection.auto.kernels import Smoothing
-from torchdensity._selection.auto.pilot import T
 from torchdensity._selection.auto.scoring import Judge
 from torchdensity._selection.auto.trial import Trial
 
 Score = Callable[[Smoothing], Tensor]
 
 # At 1 the kernels of a component coincide, and the rows would no longer show.
-WIDEST = T("WIDEST", 0.95)
+WIDEST = 0.95
 _STRIDE, _MOST_STRIDES = 0.7, 24
+# The standard errors by which a narrower kernel, a richer type and a second layer must win.
+_NARROWER, _RICHER, _SECOND_LAYER = 0.75, 0.5, 1.5
+# In nats a row: a second layer doubles the cost of scoring, and tuning it that of fitting.
+_WORTH_A_LAYER, _WORTH_TUNING, _WORTH_A_MOVE = 0.01, 0.15, 0.005
+_LOW_RANK = 32
 
 
 class Options(NamedTuple):
@@ -43,7 +47,7 @@ def tune_width(score: Score, judge: Judge, start: Smoothing) -> Smoothing:
         if best:
             break
     while at(best - 1) != at(best) and not judge.wins(
-        score(at(best)), score(at(best - 1)), T("WIDE", 0.75)
+        score(at(best)), score(at(best - 1)), _NARROWER
     ):
         best -= 1
     return at(best)
@@ -60,21 +64,20 @@ def _tune_neighbours(trial: Trial, judge: Judge, base: Smoothing) -> tuple[Smoot
         shares, scores = judge.blend(torch.stack([first, trial.score(layer)]), 0.1)
         return shares[1], scores
 
-    count = min(int(T("K", 2) * dim + T("K0", 10)) if dense else 32, most)
-    best = base._replace(
-        share=1.0, neighbours=count, spread=T("SP", 0.8), floor=T("FL", 0.2), shrink=T("SH", 0.5)
-    )
-    moves = {"floor": (2.0, 1e-3, 2.0), "spread": (1.4, 0.1, 4.0), "shrink": (1.4, 0.1, 1.0)}
+    count = min(min(dim + 16, _LOW_RANK), most)
+    best = base._replace(share=1.0, neighbours=count, spread=0.9, floor=0.15, shrink=0.6)
+    moves = {"floor": (2.0, 1e-3, 2.0), "spread": (1.4, 0.1, 4.0), "shrink": (1.28, 0.1, 1.0)}
     if dense:
         moves = {"neighbours": (2.0, min(5, most), min(128, most))} | moves
     value = judge.mean(together(best)[1])
-    if T("TUNE", 1) and (not dense or judge.wins(together(best)[1], first)):
+    # In many dimensions the first guess can be far out, but not so far as to lose by this much.
+    if value > judge.mean(first) + (_WORTH_TUNING if dense else -dim / 4):
         for name, (factor, low, high) in moves.items():
             for step in (1 / factor, factor):
                 start = best
                 while low <= (moved := getattr(best, name) * step) <= high:
                     tried = best._replace(**{name: int(moved) if name == "neighbours" else moved})
-                    if not (reached := judge.mean(together(tried)[1])) > value + 1e-3:
+                    if not (reached := judge.mean(together(tried)[1])) > value + _WORTH_A_MOVE:
                         break
                     best, value = tried, reached
                 if best != start:
@@ -96,9 +99,7 @@ def tune(
 
     def contest(name: str, simple: Smoothing, rich: Smoothing) -> Smoothing:
         gains[name] = judge.gain(trial.score(rich), trial.score(simple))[0]
-        return (
-            rich if judge.wins(trial.score(rich), trial.score(simple), T("RICH", 0.5)) else simple
-        )
+        return rich if judge.wins(trial.score(rich), trial.score(simple), _RICHER) else simple
 
     kinds = [kind for kind in options.kinds if kind != "local" or not one_shape] or ["local"]
     best = tuned(Smoothing(kinds[-1], options.adaptive[-1], WIDEST, options.pulls[-1]))
@@ -124,6 +125,7 @@ def tune(
         )
         both = both._replace(kind="local", adaptive=True)
         gains["neighbours"] = judge.gain(scores, trial.score(best))[0]
-        if both.share and judge.wins(scores, trial.score(best), T("NB", 1.5)):
+        worthwhile = both.share > 0 and gains["neighbours"] > _WORTH_A_LAYER
+        if worthwhile and judge.wins(scores, trial.score(best), _SECOND_LAYER):
             best = both
     return best._replace(adaptive=best.adaptive or best.kind == "local"), gains

@@ -7,14 +7,14 @@ from torch import Tensor
 
 from torchdensity._model.space import Axis
 from torchdensity._model.warp import LOGARITHM, Warp
-from torchdensity._selection.auto.pilot import T
 
-_ROWS = 1500
+_ROWS, _FEWEST_ROWS, _ELEMENTS = 1500, 400, 2500  # the last is rows times columns
 _POWERS = (LOGARITHM, 0.25, 0.5)
 _DISTANCES = 6
-_SWEEPS = 3
+_LEVEL_ERRORS = 2.7
+_SWEEPS, _MOST_JOINT_COLUMNS = 3, 64
 # What a column's warp must gain, in nats over all rows, to pay for its three numbers.
-COST = 4.0
+_COST = 4.0
 
 
 def _level_at(gaps: Tensor) -> bool:
@@ -23,7 +23,7 @@ def _level_at(gaps: Tensor) -> bool:
     if 6 * few > len(gaps) or not 0 < gaps[6 * few - 1] < math.inf:
         return False
     ratio = 6 * gaps[few - 1] / gaps[6 * few - 1]
-    return bool(ratio.log().abs() < T("LEVEL", 2.7) / math.sqrt(few))
+    return bool(ratio.log().abs() < _LEVEL_ERRORS / math.sqrt(few))
 
 
 def _candidates(column: Tensor, axis: Axis) -> Warp:
@@ -87,8 +87,11 @@ def _ascend(
 
 def fit_warp(values: Tensor, weights: Tensor, axes: list[Axis]) -> Warp | None:
     """The warp of (N, D) varying columns that a Gaussian likes best; None if it is no warp at all."""
-    rows = torch.linspace(0, len(values) - 1, min(len(values), _ROWS)).long()
+    count = min(len(values), _ROWS, max(_FEWEST_ROWS, _ELEMENTS // len(axes), len(values) // 2))
+    count = count if len(axes) <= _MOST_JOINT_COLUMNS else min(count, _FEWEST_ROWS)
+    rows = torch.linspace(0, len(values) - 1, count).long()
     shares = weights[rows] / weights[rows].sum()
+    cost = _COST * float(shares @ shares)
     grids, columns, gains = [], [], []
     for column, axis in zip(values.T, axes, strict=True):
         grid = _candidates(column, axis)
@@ -97,12 +100,14 @@ def fit_warp(values: Tensor, weights: Tensor, axes: list[Axis]) -> Warp | None:
         warped = (warped - shares @ warped) * shares.sqrt()[:, None]
         deviations = warped.square().sum(0).sqrt().clamp_min(1e-300)
         gain = shares @ grid.log_slope(column[rows, None]) - deviations.log()
-        gains.append((gain - COST * float(shares @ shares) * grid.bent).nan_to_num(-math.inf))
+        gains.append((gain - cost * grid.bent).nan_to_num(-math.inf))
         grids.append(grid)
         columns.append(warped / deviations)
     # A product of columns straightens only if all are warped at once, and a sum only if none is.
     starts = [[0] * len(grids), [int(gain.argmax()) for gain in gains]]
-    picks = max(_ascend(columns, gains, start) for start in starts)[1]
+    picks = starts[1]
+    if len(axes) <= _MOST_JOINT_COLUMNS:
+        picks = max(_ascend(columns, gains, start) for start in starts)[1]
     if not any(picks):
         return None
     chosen = [grid.select([pick]) for grid, pick in zip(grids, picks, strict=True)]
