@@ -196,3 +196,12 @@ def test_a_clipped_axis_does_not_collapse(ends, decimals):
     kde = learn(np.c_[data[:, 0].clip(*ends), data[:, 1]].round(decimals))
     assert (kde.bandwidth_.numpy() > width(data) / 3).all()
     assert "atoms" in kde.guards_
+
+
+@pytest.mark.parametrize(("rule", "dim"), [("loo", 1), ("lscv", 1), ("loo", 3)])
+def test_near_copies_count_once(rule, dim):
+    data = two_bumps(1000, dim)
+    twice = np.r_[data, data] + 1e-6 * np.random.default_rng(1).normal(size=(2000, dim))
+    kde, once = (td.KernelDensity(rule).fit(x) for x in (twice, data))
+    np.testing.assert_allclose(kde.bandwidth_, once.bandwidth_, rtol=0.25)
+    assert kde.guards_ == ["near copies"]

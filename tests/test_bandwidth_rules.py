@@ -98,3 +98,34 @@ def test_extreme_weights_are_reported():
         td.KernelDensity("scott").fit([0, 1, 2], sample_weight=[1, 1e-30, 1e-40])
     with pytest.raises(ValueError, match="adds up"):
         td.KernelDensity("scott").fit([0, 1, 2], sample_weight=[1e308] * 3)
+
+
+def test_a_nearly_singular_matrix_is_kept():
+    a, b, noise = np.random.default_rng(0).normal(size=(3, 2000))
+    data = np.c_[a, b, a + b + 1e-3 * noise].astype(np.float32)
+    kde = td.KernelDensity("scott", bandwidth_type="full").fit(data)
+    assert kde.degenerate_axes_ == []
+    assert kde.score_samples(data[:1] * 0) == pytest.approx(4.0, abs=0.25)
+
+
+@pytest.mark.parametrize("rule", ["scott", "loo", "auto"])
+def test_a_matrix_in_extreme_units(rule):
+    data = (np.random.default_rng(0).normal(size=(300, 2)) @ [[1, 0.6], [0, 0.8]]).astype(
+        np.float32
+    )
+    plain, tiny = (
+        td.KernelDensity(rule, bandwidth_type="full").fit(x).score_samples(x)
+        for x in (data, data * np.float32(1e-22))
+    )
+    np.testing.assert_allclose(tiny, plain + 101.314, atol=0.01)
+
+
+def test_sheather_jones_does_not_resolve_whole_numbers():
+    kde = td.KernelDensity("sheather-jones").fit(np.random.default_rng(0).poisson(3, 5000))
+    assert kde.bandwidth_.item() == 0.5 and kde.guards_ == ["rounding"]
+
+
+def test_a_matrix_is_not_tested_on_the_rows_that_made_it():
+    data = np.random.default_rng(0).normal(size=(2500, 100))
+    kde = td.KernelDensity("scott", bandwidth_type="full").fit(data[:500])
+    assert np.mean(kde.p_value(data[500:]) < 0.01) < 0.03

@@ -37,6 +37,7 @@ class Learned(NamedTuple):
     converged: bool
     floored: bool
     strays: bool
+    kept_ties: bool = False
 
 
 def _climb(
@@ -119,7 +120,9 @@ def learn_bandwidth(
     if not first.floored and fall.max().log() > _TIE_FALL + 1.5 * together.cell_share(before):
         return first
     steps = torch.cat([first.bandwidths, second.bandwidths])
-    return second._replace(bandwidths=steps, objectives=first.objectives + second.objectives)
+    return second._replace(
+        bandwidths=steps, objectives=first.objectives + second.objectives, kept_ties=True
+    )
 
 
 def cross_validated(request: Request, kind: str) -> Selection:

@@ -44,20 +44,22 @@ class Cells(NamedTuple):
         return low.lerp(high, torch.from_numpy(random.random(rows.shape)))
 
 
-def _own_cells(column: Array, uneven: bool) -> tuple[Array, Array]:
-    """The values of an uneven lattice, or else the atoms, and their widths."""
+def _own_cells(column: Array, uneven: bool) -> tuple[Array, Array, Array]:
+    """The atoms and the values of an uneven lattice, their widths, and a mask of the atoms."""
     values, counts = np.unique(column, return_counts=True)
-    if len(values) < (2 if uneven else 8):
-        return values[:0], values[:0]
-    least = 1 if uneven else max(_ATOM_SHARE * len(column), _ATOM_EXCESS * np.sort(counts)[-4])
-    chosen = np.sort(np.argsort(-counts, kind="stable")[:_MOST_VALUES])
-    chosen = chosen[counts[chosen] > least]
+    if len(values) < 2:
+        return values[:0], values[:0], counts[:0] > 0
+    usual = np.sort(counts)[-4] if len(values) >= 8 else len(column)
+    atoms = counts > max(_ATOM_SHARE * len(column), _ATOM_EXCESS * usual)
     spread = float(np.subtract(*np.quantile(values, [0.75, 0.25]))) / 1.349
-    if not uneven:
-        return values[chosen], np.full(len(chosen), _ATOM_WIDTH * spread)
-    gaps = np.pad(np.diff(values), 1, mode="edge")
-    widths = np.minimum((gaps[1:] + gaps[:-1]) / 2, 2 * np.minimum(gaps[1:], gaps[:-1]))
-    return values[chosen], widths[chosen]
+    widths = _ATOM_WIDTH * spread * atoms
+    if uneven:
+        gaps = np.pad(np.diff(values), 1, mode="edge")
+        around = np.minimum((gaps[1:] + gaps[:-1]) / 2, 2 * np.minimum(gaps[1:], gaps[:-1]))
+        widths = np.maximum(widths, around * (counts > 1))
+    chosen = np.sort(np.argsort(-counts, kind="stable")[:_MOST_VALUES])
+    chosen = chosen[widths[chosen] > 0]
+    return values[chosen], widths[chosen], atoms[chosen]
 
 
 def find_cells(rows: Tensor) -> tuple[Cells, bool, list[str]]:
@@ -67,12 +69,13 @@ def find_cells(rows: Tensor) -> tuple[Cells, bool, list[str]]:
     typical, tied = find_rounding(x[members], np.bincount(groups))
     steps = [lattice_step(c) if step else 0.0 for c, step in zip(x.T, typical, strict=True)]
     own = [
-        (c[:0], c[:0]) if step else _own_cells(c, bool(rough))
+        _own_cells(c[:0] if step else c, bool(rough))
         for c, step, rough in zip(x.T, steps, typical, strict=True)
     ]
-    values = np.full((x.shape[1], max(len(listed) for listed, _ in own)), np.inf)
+    values = np.full((x.shape[1], max(len(listed) for listed, _, _ in own)), np.inf)
     widths = np.zeros_like(values)
-    for axis, (listed, sizes) in enumerate(own):
+    for axis, (listed, sizes, _) in enumerate(own):
         values[axis, : len(listed)], widths[axis, : len(listed)] = listed, sizes
-    found = ["rounding"] * bool(typical.any()) + ["atoms"] * bool(widths[typical == 0].any())
+    atoms = np.concatenate([mask for _, _, mask in own])
+    found = ["rounding"] * bool(any(steps) or not atoms.all()) + ["atoms"] * bool(atoms.any())
     return Cells(rows.new_tensor(steps), *map(torch.from_numpy, (values, widths))), tied, found

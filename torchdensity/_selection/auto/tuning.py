@@ -14,10 +14,11 @@ from torchdensity._selection.auto.trial import Trial
 Score = Callable[[Smoothing], Tensor]
 
 # At 1 the kernels of a component coincide, and the rows would no longer show.
-WIDEST = 0.95
+_WIDEST, _WIDEST_UNPULLED = 0.95, 4.0
 _STRIDE, _MOST_STRIDES = 0.7, 24
 # The standard errors by which a narrower kernel, a richer type and a second layer must win.
-_NARROWER, _RICHER, _SECOND_LAYER = 0.75, 0.5, 1.5
+_NARROWER, _NARROWER_EACH, _RICHER, _SECOND_LAYER = 0.55, 0.2, 0.5, 1.5
+_FALLEN = 2.0
 # In nats a row: a second layer doubles the cost of scoring, and tuning it that of fitting.
 _WORTH_A_LAYER, _WORTH_TUNING, _WORTH_A_MOVE = 0.01, 0.15, 0.005
 _LOW_RANK = 32
@@ -32,25 +33,30 @@ class Options(NamedTuple):
 
 
 def tune_width(score: Score, judge: Judge, start: Smoothing) -> Smoothing:
-    """The first maximum on the way from ``start``, or a wider kernel that is nearly as good."""
-    widest = WIDEST if start.pull else 4.0
+    """The widest kernel that is about as good as the best one near ``start``.
+
+    Fine detail shows only past a stretch where the width hardly matters, so the search goes on
+    until the score has clearly fallen.
+    """
+    widest = _WIDEST if start.pull else _WIDEST_UNPULLED
 
     def at(strides: int) -> Smoothing:
         return start._replace(width=min(start.width * _STRIDE**strides, widest))
 
-    best = 0
-    for direction in (1, -1):
-        while abs(best) < _MOST_STRIDES and at(best + direction) != at(best):
-            if not judge.mean(score(at(best + direction))) > judge.mean(score(at(best))):
-                break
-            best += direction
-        if best:
-            break
-    while at(best - 1) != at(best) and not judge.wins(
-        score(at(best)), score(at(best - 1)), _NARROWER
+    best = last = 0
+    while last < _MOST_STRIDES and not judge.wins(score(at(best)), score(at(last)), _FALLEN):
+        last += 1
+        best = max(best, last, key=lambda strides: judge.mean(score(at(strides))))
+    chosen = strides = best
+    while at(strides - 1) != at(strides) and not judge.wins(
+        score(at(best)), score(at(strides)), _FALLEN
     ):
-        best -= 1
-    return at(best)
+        strides -= 1
+        best = max(best, strides, key=lambda strides: judge.mean(score(at(strides))))
+        # The more widths were tried, the likelier that one won by chance.
+        errors = _NARROWER + _NARROWER_EACH * (best - strides)
+        chosen = chosen if judge.wins(score(at(best)), score(at(strides)), errors) else strides
+    return at(chosen)
 
 
 def _tune_neighbours(trial: Trial, judge: Judge, base: Smoothing) -> tuple[Smoothing, Tensor]:
@@ -102,7 +108,7 @@ def tune(
         return rich if judge.wins(trial.score(rich), trial.score(simple), _RICHER) else simple
 
     kinds = [kind for kind in options.kinds if kind != "local" or not one_shape] or ["local"]
-    best = tuned(Smoothing(kinds[-1], options.adaptive[-1], WIDEST, options.pulls[-1]))
+    best = tuned(Smoothing(kinds[-1], options.adaptive[-1], _WIDEST, options.pulls[-1]))
     if one_shape and trial.ridge == 1 and "diagonal" in kinds and best.kind == "full":
         best, kinds = best._replace(kind="diagonal"), kinds[:-1]
     for kind in reversed(kinds[:-1]):
