@@ -218,3 +218,17 @@ def test_a_matrix_trains_between_walls():
     with torch.no_grad():
         model.log_stretch += 0.3
         assert integral(model) == pytest.approx(1, abs=1e-3)
+
+
+@pytest.mark.parametrize("rho", [0.0, 0.8, -0.3])
+def test_samples_of_kernels_that_lie_mostly_beyond_their_walls(rho):
+    matrix = torch.full((4, 4), rho).fill_diagonal_(1).double()
+    bounds = [None, (0, 0.5), (0, 0.2), (0, None)]
+    model = td.KernelDensity(matrix, bounds=bounds).fit(
+        [[0.0, 0.1, 0.1, 0.1], [1.0, 0.4, 0.1, 2.0]]
+    )
+    samples, corner = model.sample(20_000, random_state=0), torch.tensor([0.5, 0.3, 0.1, 1.5])
+    free = td.KernelDensity(matrix).fit(model.data_).sample(1_500_000, random_state=1)
+    free = free[((free[:, 1:] > 0) & (free[:, 1:] < torch.tensor([0.5, 0.2, INF]))).all(1)]
+    shares = [(points < corner).double().mean(0) for points in (samples, free)]
+    torch.testing.assert_close(*shares, atol=0.02, rtol=0)

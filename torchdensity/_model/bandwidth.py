@@ -92,12 +92,13 @@ class Bandwidth(NamedTuple):
             else self.widths(dim)[:1] * self.scales[:1].T
         )
 
-    def factors(self, rows: Tensor) -> Tensor:
-        """(rows, D, D): the Cholesky factors of those correlated kernels."""
+    def covariances(self, rows: Tensor, dim: int) -> Tensor:
+        """(rows, D, D): of those Gaussian kernels."""
         if self.local is not None:
-            return torch.linalg.cholesky(self.local.covariances(rows))
-        shared = self.factor[:1].expand(len(rows), -1, -1)
-        return shared if self.scales is None else shared * self.scales[0, rows, None, None]
+            return self.local.covariances(rows)
+        shared = self.value if self.is_matrix else self.widths(dim)[0].square().diag()
+        shared = shared.expand(len(rows), -1, -1)
+        return shared if self.scales is None else shared * self.scales[0, rows, None, None].square()
 
     def correlations(self, axes: list[int]) -> Callable[[Tensor], Tensor]:
         """From kernels' numbers to their correlation matrices (n or 1, axes, axes)."""
@@ -111,20 +112,6 @@ class Bandwidth(NamedTuple):
             return covariances / deviations[:, None] / deviations[..., None]
 
         return of_rows
-
-    def regression(self, rows: Tensor, axis: Tensor, dim: int) -> Tensor:
-        """(rows, D): how far each coordinate of those kernels follows a unit step along ``axis``."""
-        if self.local is not None:
-            step, local = max(1, 2**22 // dim**2), self.local
-            columns = torch.cat([
-                local.covariances(some)[torch.arange(len(some), device=some.device), along]
-                for some, along in zip(rows.split(step), axis.split(step), strict=True)
-            ])  # fmt: skip
-        elif self.is_matrix:
-            columns = self.value[axis]
-        else:
-            return torch.nn.functional.one_hot(axis, dim).to(self.factor.dtype)
-        return columns / columns.gather(1, axis[:, None])
 
     def marginal(self, axes: list[int]) -> "Bandwidth":
         """Of these axes, in this order."""

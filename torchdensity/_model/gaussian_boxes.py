@@ -39,6 +39,28 @@ def _shifted_sobol(count: int, size: int, dim: int, like: Tensor) -> Callable[[s
     return lambda rows: 1 - (2 * (points + shifts[rows]).frac() - 1).abs()
 
 
+def axis_by_axis(
+    low: Tensor, high: Tensor, factor: Tensor, shares: Tensor
+) -> tuple[Tensor, list[Tensor]]:
+    """From ``shares`` (n, nodes, axes) of the unit cube to points in the boxes (n, d).
+
+    Returns each point's importance, whose mean is the box's mass, and its whitened coordinates.
+    """
+    mass, drawn, limits = torch.ones_like(shares[..., 0]), list[Tensor](), torch.finfo(low.dtype)
+    for d in range(low.shape[1]):
+        row = factor[:, d, :, None]
+        mean = sum(row[:, e] * value for e, value in enumerate(drawn))
+        near, far = ((edge[:, d, None] - mean) / row[:, d] for edge in (low, high))
+        part = GAUSSIAN.mass_between(near, far)
+        mass = mass * part
+        if d < shares.shape[2]:
+            flipped = near > -far
+            below = GAUSSIAN.mass_above(torch.where(flipped, far, -near))
+            share = (below + part * shares[..., d]).clamp(limits.tiny, 1 - limits.eps)
+            drawn.append(torch.where(flipped, -1.0, 1.0) * torch.special.ndtri(share))
+    return mass, drawn
+
+
 def conditioned(
     low: Tensor, high: Tensor, factor: Tensor, drawn_axes: int, sharpest: float, budget: int
 ) -> Iterator[tuple[slice, Tensor, list[Tensor]]]:
@@ -59,21 +81,9 @@ def conditioned(
     step = max(1, _CHUNK_ELEMENTS // len(weights))
     for start in range(0, count, step):
         rows = slice(start, start + step)
-        shares, mass, drawn = line if drawn_axes == 1 else cube(rows), weights, list[Tensor]()
-        for d in range(dim):
-            row = factor[rows, d, :, None]
-            mean = sum(row[:, e] * value for e, value in enumerate(drawn))
-            near, far = ((edge[rows, d, None] - mean) / row[:, d] for edge in (low, high))
-            part = GAUSSIAN.mass_between(near, far)
-            mass = mass * part
-            if d < drawn_axes:
-                flipped = near > -far
-                below = GAUSSIAN.mass_above(torch.where(flipped, far, -near))
-                share = (below + part * shares[..., d]).clamp(
-                    torch.finfo(low.dtype).tiny, 1 - torch.finfo(low.dtype).eps
-                )
-                drawn.append(torch.where(flipped, -1.0, 1.0) * torch.special.ndtri(share))
-        yield rows, mass, drawn
+        shares = line if drawn_axes == 1 else cube(rows)
+        mass, drawn = axis_by_axis(low[rows], high[rows], factor[rows], shares)
+        yield rows, mass * weights, drawn
 
 
 def _integrated(

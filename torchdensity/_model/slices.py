@@ -15,7 +15,7 @@ from torchdensity._model.space import Space
 from torchdensity._model.walls import edges_from, walled_axes
 
 _NEGLIGIBLE = 1e-9
-_MARGINAL_NODES = 2**17
+_MARGINAL_NODES = 2**19
 
 
 def _sliced(
@@ -66,10 +66,12 @@ def _past_walls(
     faint = weights * each.amin(1) <= _NEGLIGIBLE * (weights * each.prod(1)).mean()
     touched = (1 - each).sum(1) > _NEGLIGIBLE
     whole, skewed = numbers[~touched], numbers[touched & ~faint]
-    factors = bandwidth.marginal(axes).factors(whole)
+    factors = torch.linalg.cholesky(bandwidth.marginal(axes).covariances(whole, len(axes)))
     pieces = [(centres[whole], weights[whole], owners[whole], factors)]
     if len(skewed):
-        joint = bandwidth.marginal(lost + axes).factors(skewed)
+        joint = torch.linalg.cholesky(
+            bandwidth.marginal(lost + axes).covariances(skewed, known + len(axes))
+        )
         first, slopes, rest = (
             joint[:, :known, :known],
             joint[:, known:, :known],

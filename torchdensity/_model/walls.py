@@ -7,12 +7,15 @@ from torch import Tensor
 
 from torchdensity._kernels.formulas import GAUSSIAN
 from torchdensity._model.bandwidth import Bandwidth
-from torchdensity._model.gaussian_boxes import box_masses
+from torchdensity._model.gaussian_boxes import axis_by_axis, box_masses
 from torchdensity._model.mixture import Mixture, draw_weighted
 from torchdensity._model.probability import standardised
 
 _NORMALISER_NODES = 2**19
-_MOST_DRAWS, _MOST_ROUNDS = 2**22, 200
+_CHUNK_ELEMENTS = 2**22
+# Below this share of the mass within the walls, rejection is the slower way to sample.
+_LEAST_ACCEPTANCE = 0.05
+_CANDIDATES = 64
 
 
 def walled_axes(walls: Tensor) -> list[int]:
@@ -44,38 +47,46 @@ def mass_inside(
     return box_masses(low, high, correlations, weights, _NORMALISER_NODES)
 
 
+def _truncated(
+    mixture: Mixture, walls: Tensor, rows: Tensor, generator: torch.Generator | None
+) -> Tensor:
+    """One draw within the walls from each of these kernels: the walled axes by resampling among
+    candidates, of which one is exact for independent axes, and the others by regression on them."""
+    centres, axes, count = mixture.centres[0, rows].to(mixture.wide), walled_axes(walls), len(rows)
+    covariances = mixture.bandwidth.covariances(rows, centres.shape[1])[:, :, axes]
+    deviations = covariances[:, axes].diagonal(dim1=1, dim2=2).sqrt()
+    low, high = (standardised(wall[axes], centres[:, axes], deviations) for wall in walls)
+    order = GAUSSIAN.mass_between(low, high).argsort(1)
+    low, high, deviations = (values.gather(1, order) for values in (low, high, deviations))
+    ordered, each = order.new_tensor(axes)[order], torch.arange(count, device=rows.device)
+    covariances = covariances.take_along_dim(order[:, None], 2)
+    factor = torch.linalg.cholesky(covariances[each[:, None], ordered])
+    candidates = _CANDIDATES if mixture.bandwidth.correlated and len(axes) > 1 else 1
+    shares = low.new_empty(count, candidates, len(axes)).uniform_(generator=generator)
+    importance, drawn = axis_by_axis(low, high, factor / deviations[..., None], shares)
+    race = importance / torch.empty_like(importance).exponential_(generator=generator)
+    wanted = factor @ torch.stack(drawn, 2)[each, race.argmax(1), :, None]
+    free = mixture.displacements(rows, generator)
+    change = torch.cholesky_solve(wanted - free.gather(1, ordered)[..., None], factor)
+    return (centres + free + (covariances @ change)[..., 0]).clamp(walls[0], walls[1])
+
+
 @torch.no_grad()
 def draw_inside(
     mixture: Mixture, walls: Tensor, count: int, generator: torch.Generator | None
 ) -> Tensor:
-    """(count, D) in the widest type. Each draw meets its kernel's tightest wall by construction, and
-    the other walls by rejection."""
-    centres, bandwidth, axes = mixture.centres[0], mixture.bandwidth, walled_axes(walls)
-    low, high = edges_from(centres, bandwidth, walls, axes)
-    mass, tightest = GAUSSIAN.mass_between(low, high).min(1)
-    low, high = (edge.gather(1, tightest[:, None])[:, 0] for edge in (low, high))
-    tightest = tightest.new_tensor(axes)[tightest]
-    chances = mass if mixture.weights is None else mass * mixture.weights[0]
-    deviations = bandwidth.deviations(centres.shape[1]).expand_as(centres)
-    kept, missing, size = [low.new_empty(0, centres.shape[1])], count, count
-    for _ in range(_MOST_ROUNDS):
-        if missing <= 0:
-            return mixture.fold(torch.cat(kept)[:count])
-        rows = draw_weighted(chances, size, generator)
-        axis, free = tightest[rows], mixture.displacements(rows, generator)
-        flipped = low[rows] > -high[rows]
-        below = GAUSSIAN.mass_above(torch.where(flipped, high[rows], -low[rows]))
-        share = below + mass[rows] * mass.new_empty(size).uniform_(generator=generator)
-        limits = torch.finfo(share.dtype)
-        along = torch.special.ndtri(share.clamp(limits.tiny, 1 - limits.eps))
-        along = torch.where(flipped, -along, along) * deviations[rows, axis]
-        # Moving one coordinate moves the others by their regression on it.
-        change = along[:, None] - free.gather(1, axis[:, None])
-        points = centres[rows] + free + change * bandwidth.regression(rows, axis, centres.shape[1])
+    """(count, D) in the widest type."""
+    assert mixture.inside is not None
+    inside, (_, _, dim) = mixture.inside[0], mixture.centres.shape
+    weights = torch.ones_like(inside) if mixture.weights is None else mixture.weights[0].to(inside)
+    acceptance, kept = float(inside @ weights / weights.sum()), [inside.new_empty(0, dim)]
+    if acceptance < _LEAST_ACCEPTANCE and count:
+        step = max(1, _CHUNK_ELEMENTS // (dim * max(dim, _CANDIDATES)))
+        rows = draw_weighted(inside * weights, count, generator).split(step)
+        kept = [_truncated(mixture, walls, some, generator) for some in rows]
+    while (missing := count - sum(map(len, kept))) > 0:
+        size = min(math.ceil(1.1 * missing / acceptance) + 16, _CHUNK_ELEMENTS // dim)
+        rows = draw_weighted(weights, size, generator)
+        points = mixture.centres[0, rows] + mixture.displacements(rows, generator)
         kept.append(points[((points >= walls[0]) & (points <= walls[1])).all(1)])
-        missing -= len(kept[-1])
-        needed = 1.1 * missing * size / max(len(kept[-1]), 0.5) + 16
-        size = min(math.ceil(needed), max(count, _MOST_DRAWS // centres.shape[1]))
-    raise ValueError(
-        "bounds: almost none of this density's kernels lies within them; cannot sample"
-    )
+    return mixture.fold(torch.cat(kept)[:count])
