@@ -69,7 +69,7 @@ def conditioned(
     Yields, by chunks: rows, the nodes' masses (rows, nodes), and their whitened coordinates along
     each of the first ``drawn_axes``. Several axes share about ``budget`` nodes among the Gaussians.
     """
-    count, dim = low.shape
+    count = len(low)
     if drawn_axes == 1:
         line, weights = _double_exponential(sharpest, low)
     else:

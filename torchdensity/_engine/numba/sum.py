@@ -85,6 +85,7 @@ def kernel_sum(problem: Problem) -> Tensor:
         kernel.max_norm,
         trust is not None and dim >= PRODUCT_DIMENSIONS,
         *(trust or Trust(0.0, 0.0, 0.0)),
+        gaussian=kernel is KERNELS["gaussian"],
     )
     out = np.empty((batch, queries, column_count(problem.moments, dim)), scale.dtype)
 
