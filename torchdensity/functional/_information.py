@@ -2,87 +2,125 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from torchdensity._model.bandwidth import read_bandwidth
-from torchdensity._runtime.arguments import point_sets
-from torchdensity._runtime.tensors import widest_float
-from torchdensity.functional._density import kde_log_prob
-
-# Keeps the matrix of a nearly flat sample positive definite.
-_RIDGE = 1e-6
-
-
-def _bandwidth(points: Tensor, bandwidth: Any, bandwidth_type: str | None) -> tuple[Tensor, str]:
-    """The given bandwidth, or Scott's, which follows the sample differentiably."""
-    count, dim = points.shape[-2:]
-    if count < 2:
-        raise ValueError(f"a sample needs at least two rows, got {count}")
-    if bandwidth is not None:
-        return read_bandwidth(bandwidth, bandwidth_type, points)
-    if bandwidth_type is not None:
-        raise ValueError("bandwidth_type describes a bandwidth; give one, or leave both out")
-    wide = points.to(widest_float(points.device))
-    centred = wide - wide.mean(-2, keepdim=True)
-    shrink = count ** (-2 / (dim + 4)) / (count - 1)
-    variance = centred.square().sum(-2) * shrink
-    # A constant column, such as a dead unit, takes a bandwidth from the others.
-    variance = torch.where(variance > 0, variance, variance.mean(-1, keepdim=True))
-    if count <= 4 * dim or dim == 1:
-        return variance.sqrt(), "diagonal"
-    matrix = centred.mT @ centred * shrink
-    return matrix.diagonal_scatter(variance * (1 + _RIDGE), dim1=-2, dim2=-1), "full"
+from torchdensity._information.divergence import divergence
+from torchdensity._information.entropy import sample_entropy
+from torchdensity._information.fixed import (
+    given_bandwidth,
+    kernel_divergence,
+    kernel_entropy,
+    kernel_information,
+)
+from torchdensity._information.mutual import sample_information
+from torchdensity._information.rows import Rows, estimate, side_by_side
+from torchdensity._runtime.arguments import point_set, point_sets
 
 
-def _mean_held_out(points: Tensor, bandwidth: Tensor, kind: str) -> Tensor:
-    rows = torch.arange(points.shape[-2], device=points.device)
-    return kde_log_prob(points, points, bandwidth, bandwidth_type=kind, exclude=rows).mean(-1)
+def entropy(
+    x: Any,
+    bandwidth: Any = None,
+    *,
+    bandwidth_type: str | None = None,
+    weights: Any = None,
+    mask: Any = None,
+) -> Tensor:
+    """The entropy of the law that drew the rows of ``x``.
 
+    H = -E log p(x), where p is a probability for discrete columns and a density for the others.
 
-def entropy(x: Any, bandwidth: Any = None, *, bandwidth_type: str | None = None) -> Tensor:
-    """-mean log p(x_n), with p a Gaussian kernel density of the other rows; (..., N, D) -> (...).
+    Args:
+        x: (..., N, D).
+        bandwidth: if given, p is the Gaussian kernel density of the other rows, at this bandwidth.
+        bandwidth_type: "scalar", "diagonal" or "full"; needed when ``bandwidth`` has batch axes.
+        weights: (..., N), each row's importance.
+        mask: (..., N), True for the real rows of a padded batch.
 
+    Returns:
+        (...). NaN, with NaN gradients, for a sample that holds NaN or infinity.
+
+    >>> import torch
     >>> x = torch.randn(4000, 1, generator=torch.Generator().manual_seed(0))
     >>> round(entropy(x).item(), 1)  # log(2 pi e) / 2 = 1.42
     1.4
     """
-    x, _ = point_sets(x, x, ("x", "x"))
-    return -_mean_held_out(x, *_bandwidth(x, bandwidth, bandwidth_type))
+    rows = Rows.read(point_set(x, "x"), weights, mask)
+    if given := given_bandwidth(bandwidth, bandwidth_type, rows):
+        return kernel_entropy(rows, *given)
+    return estimate(sample_entropy, rows)
 
 
 def kl_divergence(
-    p: Any, q: Any, bandwidth: Any = None, *, bandwidth_type: str | None = None
+    p: Any,
+    q: Any,
+    bandwidth: Any = None,
+    *,
+    bandwidth_type: str | None = None,
+    p_weights: Any = None,
+    q_weights: Any = None,
+    p_mask: Any = None,
+    q_mask: Any = None,
 ) -> Tensor:
-    """KL(P || Q) from samples (..., N, D) and (..., M, D), which must not share rows."""
+    """The Kullback-Leibler divergence of the law that drew ``p`` from the one that drew ``q``.
+
+    KL(P || Q) = E log(P(x) / Q(x)), for x drawn from P.
+
+    Args:
+        p: (..., N, D).
+        q: (..., M, D).
+        bandwidth: if given, P and Q are Gaussian kernel densities at this bandwidth, each row of
+            ``p`` is left out of P, and the samples must not share rows.
+        bandwidth_type: "scalar", "diagonal" or "full"; needed when ``bandwidth`` has batch axes.
+        p_weights, q_weights: (..., N) and (..., M), each row's importance.
+        p_mask, q_mask: (..., N) and (..., M), True for the real rows of a padded batch.
+
+    Returns:
+        (...). NaN, with NaN gradients, for samples that hold NaN or infinity.
+
+    >>> import torch
+    >>> p, q = torch.randn(2, 4000, 1, generator=torch.Generator().manual_seed(0))
+    >>> round(kl_divergence(p + 1, q).item(), 1)  # 1 / 2
+    0.5
+    """
     p, q = point_sets(p, q, ("p", "q"))
-    width, kind = _bandwidth(q, bandwidth, bandwidth_type)
-    cross = kde_log_prob(p, q, width, bandwidth_type=kind).mean(-1)
-    return -entropy(p, bandwidth, bandwidth_type=bandwidth_type) - cross
+    of_p, of_q = Rows.read(p, p_weights, p_mask, "p_"), Rows.read(q, q_weights, q_mask, "q_")
+    if given := given_bandwidth(bandwidth, bandwidth_type, of_q):
+        return kernel_divergence(of_p, of_q, *given)
+    return estimate(divergence, of_p, of_q)
 
 
 def mutual_information(
-    x: Any, y: Any, bandwidth: Any = None, *, bandwidth_type: str | None = None
+    x: Any,
+    y: Any,
+    bandwidth: Any = None,
+    *,
+    bandwidth_type: str | None = None,
+    weights: Any = None,
+    mask: Any = None,
 ) -> Tensor:
-    """I(X; Y) from paired rows (..., N, Dx) and (..., N, Dy); ``bandwidth`` is the joint one.
+    """How much paired rows of ``x`` and ``y`` say about each other. Either may hold labels.
 
-    The marginals are those of the joint estimate, so most of the smoothing bias cancels.
+    I = E log(p(x, y) / (p(x) p(y)))
+
+    Args:
+        x: (..., N, Dx).
+        y: (..., N, Dy).
+        bandwidth: if given, the densities are Gaussian kernel densities of the other rows, and this
+            is the joint one's, over the Dx + Dy columns.
+        bandwidth_type: "scalar", "diagonal" or "full"; needed when ``bandwidth`` has batch axes.
+        weights: (..., N), each pair's importance.
+        mask: (..., N), True for the real pairs of a padded batch.
+
+    Returns:
+        (...). NaN, with NaN gradients, for a sample that holds NaN or infinity.
+
+    >>> import torch
+    >>> x = torch.randn(4000, 1, generator=torch.Generator().manual_seed(0))
+    >>> round(mutual_information(x, x > 0).item(), 2)  # log 2
+    0.69
     """
-    x, y = point_sets(x, x, ("x", "x"))[0], point_sets(y, y, ("y", "y"))[0]
-    if x.shape[:-1] != y.shape[:-1]:
-        raise ValueError(
-            f"x and y must pair up row by row, got shapes {tuple(x.shape)} and {tuple(y.shape)}"
-        )
-    joint = torch.cat([x, y], -1)
-    width, kind = _bandwidth(joint, bandwidth, bandwidth_type)
-    total = _mean_held_out(joint, width, kind)
-    for axes in (slice(x.shape[-1]), slice(x.shape[-1], None)):
-        own = (
-            width
-            if kind == "scalar"
-            else width[..., axes, axes]
-            if kind == "full"
-            else width[..., axes]
-        )
-        total = total - _mean_held_out(joint[..., axes], own, kind)
-    return total
+    joint, split = side_by_side(x, y)
+    rows = Rows.read(joint, weights, mask)
+    if given := given_bandwidth(bandwidth, bandwidth_type, rows):
+        return kernel_information(rows, split, *given)
+    return estimate(lambda sample: sample_information(sample, split), rows)

@@ -1,0 +1,46 @@
+"""The entropy of a sample."""
+
+import torch
+from torch import Tensor
+
+from torchdensity._information.evidence import beyond_noise, larger, may_hold
+from torchdensity._information.gaussian import Gaussian, lost_volume, standard_twin
+from torchdensity._information.margins import NORMAL_ENTROPY, Margins
+from torchdensity._information.neighbors import among_themselves, log_density, standard_error
+from torchdensity._information.sample import Sample
+from torchdensity._information.tables import tabulated
+from torchdensity._information.ties import without_copies
+
+
+def _peakedness(whitened: Tensor, dim: Tensor, sample: Sample) -> Tensor:
+    return sample.mean(log_density(among_themselves(whitened, sample), dim, sample))
+
+
+@tabulated
+def _of_even_twin(columns: int, rows: int, device: torch.device) -> Tensor:
+    sample = Sample.of(torch.empty(1, rows, 0, device=device, dtype=torch.float32), None)
+    dim = sample.shares.new_full((1, 1, 1), columns)
+    return _peakedness(standard_twin(sample, columns), dim, sample)
+
+
+def sample_entropy(sample: Sample) -> Tensor:
+    """(B, 1, 1): that of the nearly normal scores, and what each column's map took away."""
+    margins = Margins(*without_copies(sample))
+    sample, width = margins.sample, sample.columns.shape[1]
+    if width == 1:
+        return margins.entropies(sharp=True)
+    scores = margins.scores(lambda columns: Gaussian.of(columns, sample).volume)
+    taken = margins.entropy_taken(scores)
+
+    fit, dim = Gaussian.of(scores, sample), margins.dim
+    if sample.even and not may_hold(~margins.varies):
+        expected = _of_even_twin(width, scores.shape[2], scores.device)
+    else:
+        expected = _peakedness(standard_twin(sample, width, margins.varies), dim, sample)
+    noise = standard_error(dim, sample.size / 2)
+    both = torch.cat([fit.whiten(scores), scores])
+    whitened, plain = _peakedness(both, dim.repeat(2, 1, 1), sample.twice()).chunk(2)
+    volume = fit.volume_along(margins.varies) + lost_volume(sample.size, dim, width)
+    # Whitening pushes separate clusters together, so the scores are also tried as they are.
+    deficit = larger(beyond_noise(whitened - expected, noise) - volume, plain - expected, 2 * noise)
+    return taken + dim * NORMAL_ENTROPY - deficit
