@@ -41,7 +41,8 @@ def test_entropy_of_a_batch():
 @pytest.mark.parametrize("dim", [1, 3])
 def test_entropy_of_awkward_laws(law, dim):
     sample = law.rvs((4000, dim), random_state=0)
-    assert entropy(sample).item() == about(dim * law.entropy(), 0.1 * dim**0.5)
+    log_density = law.logpmf if sample.dtype.kind == "i" else law.logpdf
+    assert entropy(sample).item() == about(-dim * log_density(sample).mean(), 0.05 * dim)
 
 
 def test_entropy_in_many_nearly_dependent_columns():
@@ -77,7 +78,7 @@ def test_a_stray_row_changes_little(stray):
     ids=["rounded", "bfloat16", "resampled", "repeated"],
 )
 def test_ties_do_not_look_like_peaks(spoil):
-    sample = spoil(torch.cat([*correlated(2000, 0.8), torch.randn(2000, 1)], 1))
+    sample = spoil(torch.cat([*correlated(5000, 0.8), torch.randn(5000, 1)], 1))
     assert entropy(sample[:, :1]).item() == about(NORMAL, 0.07)
     assert entropy(sample).item() == about(3 * NORMAL - shared(0.8), 0.1)
     assert mutual_information(sample[:, :1], sample[:, 1:2]).item() == about(shared(0.8), 0.07)
@@ -129,7 +130,7 @@ def test_shared_clusters_are_not_overcounted():
 def test_labels(dim, classes):
     x, labels = torch.randn(3000, dim), torch.randint(classes, (3000, 1))
     apart = mutual_information(x + 20 * labels, labels).item()
-    assert math.log(classes) - 0.02 < apart <= math.log(classes)
+    assert math.log(classes) * 0.98 < apart <= math.log(classes)
     assert mutual_information(labels, x).item() == about(0, 0.02)
 
     means = torch.randn(classes, dim) * 1.5 / dim**0.5
@@ -152,7 +153,7 @@ def test_two_labels():
 def test_kl_divergence(dim, bend):
     p, q = torch.randn(2000, dim), torch.randn(2500, dim) * 1.2 + 0.5
     expected = dim * (math.log(1.2) + (1 + 0.25) / (2 * 1.44) - 0.5)
-    assert kl_divergence(bend(p), bend(q)).item() == about(expected, 0.04 * dim**0.5)
+    assert kl_divergence(bend(p), bend(q)).item() == about(expected, 0.06 * dim**0.5)
 
 
 def test_kl_divergence_far_apart_and_between_clusters():

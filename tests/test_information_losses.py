@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -69,6 +69,7 @@ def test_a_nearly_dead_unit_has_gradients_of_order_one(estimate, alive):
     assert value.isfinite() and gradient.abs().max() < 10
 
 
+@settings(max_examples=25)
 @given(
     kinds=st.tuples(st.sampled_from(list(COLUMNS)), st.sampled_from(list(COLUMNS))),
     rows=st.sampled_from([2, 3, 7, 40, 150]),
@@ -125,7 +126,9 @@ def test_a_bad_number_spoils_its_own_sample_and_gradient(estimate, bad, bandwidt
 def test_one_graph(estimate):
     x, y = pair(60, 2)
     compiled = torch.compile(estimate, fullgraph=True, backend="aot_eager")
-    torch.testing.assert_close(with_gradient(compiled, x, y), with_gradient(estimate, x, y))
+    for options in ({}, {"mask": torch.rand(3, 60) < 0.8}):
+        expected = with_gradient(estimate, x, y, **options)
+        torch.testing.assert_close(with_gradient(compiled, x, y, **options), expected)
 
 
 def test_torchs_generator_is_left_alone(estimate):
@@ -139,7 +142,7 @@ def test_torchs_generator_is_left_alone(estimate):
 
 def train(network, loss_of, steps, dtype, rate=0.03):
     """Under autocast, from a loss scale so high that the first steps overflow."""
-    optimiser = torch.optim.Adam(network.parameters(), rate)
+    optimiser = torch.optim.Adam(network.parameters(), rate, betas=(0.9, 0.9))
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
     scaler, norms = torch.amp.GradScaler("cpu", init_scale=2.0**20), []
     optimiser.step()

@@ -67,7 +67,9 @@ def dependence(margins: Margins, split: int) -> Tensor:
         peaked = pair.mean(log_density(near.nearest(k), dim.repeat(2, 1, 1), pair))
         extras.append(peaked[:batch] - peaked[batch:])
     noise = standard_error(dim, sample.size / 2)
-    extra = beyond_noise(larger(*extras, 2 * noise), noise) / (1 + (dim / _TRUSTED_COLUMNS) ** 2)
+    # Uneven weights make a few neighbours far less sure.
+    extra = larger(*extras, 2.5 * noise * (sample.count / sample.size) ** 2)
+    extra = beyond_noise(extra, noise) / (1 + (dim / _TRUSTED_COLUMNS) ** 2)
     if min(split, width - split) > 1:
         joint = Gaussian(fit.mean[:batch], fit.factor[:batch])
         overcount = _overcount(y, whitened[:batch, split:], joint, sample)

@@ -6,9 +6,9 @@ from torch import Tensor
 from torchdensity._information.evidence import beyond_noise, may_hold, non_negative, ramp
 from torchdensity._information.gaussian import Gaussian, lost_volume, standard_twin
 from torchdensity._information.margins import Margins
-from torchdensity._information.neighbors import NEIGHBORS, among_themselves, find, log_density
+from torchdensity._information.neighbors import among_themselves, find, log_density
 from torchdensity._information.sample import Sample, pick, put_back
-from torchdensity._information.ties import first_copies, group_rows, sort_columns, without_copies
+from torchdensity._information.ties import first_copies, group_rows, prepared, sort_columns
 
 # Beyond this many nats the Gaussian formula grows as its log, which keeps gradients in bounds.
 _LINEAR_UP_TO = 100.0
@@ -51,9 +51,8 @@ def _between_gaussians(of_p: Gaussian, of_q: Gaussian) -> Tensor:
 def _by_neighbors(
     x: Tensor, y: Tensor, p: Sample, q: Sample, dim: Tensor, shared: Tensor | None
 ) -> Tensor:
-    k = min(NEIGHBORS, x.shape[2] - 1, y.shape[2] - (shared is not None))
-    own = log_density(among_themselves(x, p, k), dim, p)
-    other = log_density(find(x, shared, y, q, k), dim, p)
+    own = log_density(among_themselves(x, p), dim, p)
+    other = log_density(find(x, shared, y, q), dim, p)
     return p.mean(own - other) + (q.count.to(own.dtype) / (p.count - 1)).log()
 
 
@@ -70,7 +69,7 @@ def _by_counts(cells_p: Tensor, cells_q: Tensor, p: Sample, q: Sample) -> Tensor
 
 def divergence(p: Sample, q: Sample) -> Tensor:
     """(B, 1, 1)."""
-    p, q = without_copies(p)[0], without_copies(q)[0]
+    p, q = prepared(p)[0], prepared(q)[0]
     pool, (batch, width, _) = _Pool(p, q), p.columns.shape
     columns = sort_columns(pool.sample)
     shared = pool.rows_in_q(first_copies(pool.sample, columns))
@@ -81,10 +80,13 @@ def divergence(p: Sample, q: Sample) -> Tensor:
         x, y = pool.split(scores)
         return Gaussian.of(y, q).volume.lerp(Gaussian.of(x, p).volume, of_p_share)
 
-    # A map made from the order of the values cannot tell how far apart separate samples are.
-    x, y = pool.split(margins.levels())
-    overlap = 1 - 2 * (p.mean(x) - q.mean(y)).abs()
-    x, y = pool.split(margins.scores(volume, ramp(overlap / 0.1 - 0.5)))
+    def overlapping(normal: Tensor) -> Tensor:
+        """A map made from the order of the values cannot tell how far apart separate samples are."""
+        x, y = pool.split(torch.special.ndtr(normal))
+        overlap = 1 - 2 * (p.mean(x) - q.mean(y)).abs()
+        return ramp(overlap / 0.1 - 0.5)
+
+    x, y = pool.split(margins.scores(volume, overlapping))
     of_p, of_q = Gaussian.of(x, p), Gaussian.of(y, q)
     dim = margins.dim
 

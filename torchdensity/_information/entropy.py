@@ -5,11 +5,12 @@ from torch import Tensor
 
 from torchdensity._information.evidence import beyond_noise, larger, may_hold
 from torchdensity._information.gaussian import Gaussian, lost_volume, standard_twin
-from torchdensity._information.margins import NORMAL_ENTROPY, Margins
+from torchdensity._information.margins import Margins
+from torchdensity._information.spacings import NORMAL_ENTROPY
 from torchdensity._information.neighbors import among_themselves, log_density, standard_error
 from torchdensity._information.sample import Sample
 from torchdensity._information.tables import tabulated
-from torchdensity._information.ties import without_copies
+from torchdensity._information.ties import prepared
 
 
 def _peakedness(whitened: Tensor, dim: Tensor, sample: Sample) -> Tensor:
@@ -25,10 +26,10 @@ def _of_even_twin(columns: int, rows: int, device: torch.device) -> Tensor:
 
 def sample_entropy(sample: Sample) -> Tensor:
     """(B, 1, 1): that of the nearly normal scores, and what each column's map took away."""
-    margins = Margins(*without_copies(sample))
+    margins = Margins(*prepared(sample))
     sample, width = margins.sample, sample.columns.shape[1]
     if width == 1:
-        return margins.entropies(sharp=True)
+        return margins.entropies()
     scores = margins.scores(lambda columns: Gaussian.of(columns, sample).volume)
     taken = margins.entropy_taken(scores)
 

@@ -107,6 +107,6 @@ def about_labels(margins: Margins, labels: Groups) -> Tensor:
     estimate = linear.clamp_min(-1)
     for k in (_VOTERS, _CLOSE_VOTERS):
         voted = _from_votes(near.nearest(k), agree, power, entropy, sample)
-        noise = (2 * labels.count / (k * sample.size)).sqrt()
+        noise = (3 * labels.count / (k * sample.size)).sqrt()
         estimate = larger(estimate, voted, noise)
     return estimate

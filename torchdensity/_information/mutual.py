@@ -8,7 +8,7 @@ from torchdensity._information.evidence import larger, may_hold, non_negative
 from torchdensity._information.labels import FEW_CLASSES, about_labels, from_table, label_entropy
 from torchdensity._information.margins import Margins
 from torchdensity._information.sample import Sample
-from torchdensity._information.ties import group_rows, without_copies
+from torchdensity._information.ties import group_rows, prepared
 
 # A side whose distinct rows each repeat this often, on average, can be read as a label.
 _ROWS_FOR_A_CLASS = 8
@@ -16,7 +16,7 @@ _ROWS_FOR_A_CLASS = 8
 
 def sample_information(sample: Sample, split: int) -> Tensor:
     """Between the columns before ``split`` and the rest."""
-    sample, columns = without_copies(sample)
+    sample, columns = prepared(sample)
     sides = slice(None, split), slice(split, None)
     sorted_sides = [columns.along(axes) for axes in sides]
     groups = [side.ties and group_rows(sample, side) for side in sorted_sides]

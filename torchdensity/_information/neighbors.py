@@ -40,14 +40,16 @@ class Near(NamedTuple):
         return weights if self.shares is None else weights * self.shares, radius
 
 
-def find(query: Tensor, own: Tensor | None, data: Tensor, sample: Sample, k: int) -> Near:
+def find(
+    query: Tensor, own: Tensor | None, data: Tensor, sample: Sample, k: int = NEIGHBORS
+) -> Near:
     """Among (B, D, N) columns that describe ``sample``, leaving out the rows ``own`` (B, M)."""
     points = sample.padded(data, _FAR).mT.to(sample.dtype).contiguous()
     queries = points if query is data else query.mT.to(sample.dtype).contiguous()
     batch, count, dim = points.shape
     fixed = points.detach().nan_to_num(0.0, 0.0, 0.0)
     asked = fixed if query is data else queries.detach().nan_to_num(0.0, 0.0, 0.0)
-    distances, rows = nearest(asked, fixed, min(k, count - (own is not None)), own, False, True)
+    distances, rows = nearest(asked, fixed, min(k, count - 1), own, False, True)
     offsets = torch.arange(batch, device=rows.device)[:, None, None] * count
     flat = (rows + offsets).flatten()
     if points.requires_grad or queries.requires_grad or is_transformed() or in_forward_mode():
@@ -59,7 +61,9 @@ def find(query: Tensor, own: Tensor | None, data: Tensor, sample: Sample, k: int
     if sample.even:
         return Near(rows, squares, None)
     shares = (sample.shares * sample.count).to(sample.dtype).flatten()
-    return Near(rows, squares, shares.index_select(0, flat).reshape(rows.shape))
+    # Without its padding, a short sample would have had no more neighbours than these.
+    allowed = sample.places[: rows.shape[2]] < sample.count - 1
+    return Near(rows, squares, shares.index_select(0, flat).reshape(rows.shape) * allowed)
 
 
 def among_themselves(columns: Tensor, sample: Sample, k: int = NEIGHBORS) -> Near:

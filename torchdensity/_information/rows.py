@@ -1,7 +1,7 @@
 """A sample as the caller gave it: points, with any weights and mask."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,9 +30,14 @@ class Rows(NamedTuple):
             check_weights(shares.detach(), f"{prefix}weights", allow_all_zero=real is not None)
         return Rows(without_padding(points, real), shares)
 
-    @property
-    def batch_shapes(self) -> list[tuple[int, ...]]:
-        return [self.points.shape[:-2], () if self.weights is None else self.weights.shape[:-1]]
+    def expanded(self, shape: tuple[int, ...]) -> "Rows":
+        weights = None if self.weights is None else self.weights.expand(*shape, -1)
+        return Rows(self.points.expand(*shape, -1, -1), weights)
+
+
+def batch_shape(samples: Sequence[Rows]) -> tuple[int, ...]:
+    shapes = [rows.weights.shape[:-1] for rows in samples if rows.weights is not None]
+    return _broadcast([*(rows.points.shape[:-2] for rows in samples), *shapes])
 
 
 def side_by_side(x: Any, y: Any) -> tuple[Tensor, int]:
@@ -62,26 +67,25 @@ def _fault(rows: Rows) -> Tensor | None:
 
 def _usable(rows: Rows, shape: tuple[int, ...], faulty: bool) -> tuple[Sample, Tensor | None]:
     """With one batch axis and finite values; also which samples lack two rows of any weight."""
-    points, weights = rows
+    points, weights = rows.expanded(shape)
     count, dim = points.shape[-2:]
     if faulty:
         points = points.nan_to_num(0.0, 0.0, 0.0)
-    points = points.expand(*shape, count, dim).reshape(-1, count, dim)
+    points = points.reshape(-1, count, dim)
     if weights is None:
         return Sample.of(points, None), None
-    weights = weights.nan_to_num(0.0, 0.0, 0.0).expand(*shape, count).reshape(-1, count)
+    weights = weights.nan_to_num(0.0, 0.0, 0.0).reshape(-1, count)
     short = (weights > 0).sum(1, keepdim=True) < 2
     return Sample.of(points, torch.where(short, 1.0, weights)), short.reshape(shape)
 
 
-def estimate(method: Callable[..., Tensor], *samples: Rows) -> Tensor:
+def apply(method: Callable[..., Tensor], *samples: Rows) -> Tensor:
     """``method`` of the samples, with the batch axes and the float type of their points.
 
     A bad number gives NaN for its sample, and for that sample's gradients.
     """
     like = samples[0].points
-    shapes = [shape for rows in samples for shape in rows.batch_shapes]
-    shape = _broadcast(shapes)
+    shape = batch_shape(samples)
     if 0 in shape:
         return sum((rows.points.sum((-2, -1)) for rows in samples), like.new_zeros(shape))
     faults = [_fault(rows) for rows in samples]

@@ -20,6 +20,8 @@ _MOST_LEVELS = 12
 _ATOM_EXCESS = 4
 # Among random values, one gap in ten is this close to the next; on a lattice most are.
 _ALIKE, _LATTICE_SHARE = 0.2, 0.4
+# A column with atoms takes no steeper gradient than one of this share of the usual range would.
+_LEAST_SPREAD = 0.1
 
 
 class Runs(NamedTuple):
@@ -160,9 +162,22 @@ def first_copies(sample: Sample, columns: Sorted) -> Tensor | None:
     return first if may_hold(first != sample.places) else None
 
 
-def without_copies(sample: Sample) -> tuple[Sample, Sorted]:
+def _calmed(sample: Sample, columns: Sorted) -> Sample:
+    """The same values. A nearly dead unit's true gradient grows without limit as it dies."""
+    if columns.ties is None or not may_hold(with_atoms := columns.ties.atoms.any(2, keepdim=True)):
+        return sample
+    spread = columns.values[..., -1:] - columns.values[..., :1]
+    typical = spread.square().mean(1, keepdim=True).sqrt()
+    share = (spread / (_LEAST_SPREAD * typical)).nan_to_num(0.0).clamp_max(1)
+    share = torch.where(with_atoms, share * ~columns.ties.discrete, 1.0)
+    fixed = sample.columns.detach()
+    return sample._replace(columns=fixed + (sample.columns - fixed) * share)
+
+
+def prepared(sample: Sample) -> tuple[Sample, Sorted]:
     """Copies of a row become one row of their total weight; else each would seem a sharp peak."""
     columns = sort_columns(sample)
+    sample = _calmed(sample, columns)
     if (first := first_copies(sample, columns)) is None:
         return sample, columns
     weights = torch.zeros_like(sample.shares).scatter_add(2, first, sample.shares)

@@ -4,16 +4,14 @@ from typing import Any
 
 from torch import Tensor
 
-from torchdensity._information.divergence import divergence
-from torchdensity._information.entropy import sample_entropy
 from torchdensity._information.fixed import (
     given_bandwidth,
     kernel_divergence,
     kernel_entropy,
     kernel_information,
 )
-from torchdensity._information.mutual import sample_information
-from torchdensity._information.rows import Rows, estimate, side_by_side
+from torchdensity._information.methods import estimate
+from torchdensity._information.rows import Rows, side_by_side
 from torchdensity._runtime.arguments import point_set, point_sets
 
 
@@ -47,7 +45,7 @@ def entropy(
     rows = Rows.read(point_set(x, "x"), weights, mask)
     if given := given_bandwidth(bandwidth, bandwidth_type, rows):
         return kernel_entropy(rows, *given)
-    return estimate(sample_entropy, rows)
+    return estimate("entropy", rows)
 
 
 def kl_divergence(
@@ -86,7 +84,7 @@ def kl_divergence(
     of_p, of_q = Rows.read(p, p_weights, p_mask, "p_"), Rows.read(q, q_weights, q_mask, "q_")
     if given := given_bandwidth(bandwidth, bandwidth_type, of_q):
         return kernel_divergence(of_p, of_q, *given)
-    return estimate(divergence, of_p, of_q)
+    return estimate("divergence", of_p, of_q)
 
 
 def mutual_information(
@@ -123,4 +121,4 @@ def mutual_information(
     rows = Rows.read(joint, weights, mask)
     if given := given_bandwidth(bandwidth, bandwidth_type, rows):
         return kernel_information(rows, split, *given)
-    return estimate(lambda sample: sample_information(sample, split), rows)
+    return estimate("information", rows, split=split)
