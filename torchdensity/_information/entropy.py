@@ -6,9 +6,9 @@ from torch import Tensor
 from torchdensity._information.evidence import beyond_noise, larger, may_hold
 from torchdensity._information.gaussian import Gaussian, lost_volume, standard_twin
 from torchdensity._information.margins import Margins
-from torchdensity._information.spacings import NORMAL_ENTROPY
 from torchdensity._information.neighbors import among_themselves, log_density, standard_error
 from torchdensity._information.sample import Sample
+from torchdensity._information.spacings import NORMAL_ENTROPY
 from torchdensity._information.tables import tabulated
 from torchdensity._information.ties import prepared
 
@@ -31,17 +31,17 @@ def sample_entropy(sample: Sample) -> Tensor:
     if width == 1:
         return margins.entropies()
     scores = margins.scores(lambda columns: Gaussian.of(columns, sample).volume)
-    taken = margins.entropy_taken(scores)
-
-    fit, dim = Gaussian.of(scores, sample), margins.dim
+    # Whitening and the maps both push separate clusters together, so plainer columns are tried too.
+    plain, fit, dim = margins.tamed(scores), Gaussian.of(scores, sample), margins.dim
     if sample.even and not may_hold(~margins.varies):
         expected = _of_even_twin(width, scores.shape[2], scores.device)
     else:
         expected = _peakedness(standard_twin(sample, width, margins.varies), dim, sample)
+    both = torch.cat([fit.whiten(scores), plain])
+    of_whitened, of_plain = _peakedness(both, dim.repeat(2, 1, 1), sample.twice()).chunk(2)
+
     noise = standard_error(dim, sample.size / 2)
-    both = torch.cat([fit.whiten(scores), scores])
-    whitened, plain = _peakedness(both, dim.repeat(2, 1, 1), sample.twice()).chunk(2)
     volume = fit.volume_along(margins.varies) + lost_volume(sample.size, dim, width)
-    # Whitening pushes separate clusters together, so the scores are also tried as they are.
-    deficit = larger(beyond_noise(whitened - expected, noise) - volume, plain - expected, 2 * noise)
-    return taken + dim * NORMAL_ENTROPY - deficit
+    first = margins.entropy_taken(scores) + volume - beyond_noise(of_whitened - expected, noise)
+    second = margins.entropy_taken(plain) - (of_plain - expected)
+    return dim * NORMAL_ENTROPY - larger(-first, -second, 2 * noise)

@@ -1,5 +1,6 @@
 """Each column alone: its entropy, and a monotone map that makes it nearly normal."""
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -13,6 +14,7 @@ from torchdensity._information.ties import Sorted, spread_ties
 
 # A rise in standardised scores that is smaller than this many roundings says nothing.
 _LEAST_RISE = 1e4
+_NORMAL_KURTOSIS = 3
 
 
 class Margins:
@@ -30,6 +32,10 @@ class Margins:
         self._ties = ties if ties is not None and may_hold(ties.atoms) else None
         self._with_atoms = None if self._ties is None else self._ties.atoms.any(2, keepdim=True)
         self._spacings = self._measured(narrow=False)
+
+    @functools.cached_property
+    def _linear(self) -> tuple[Tensor, Tensor]:
+        return self.sample.standardised(self.sample.columns)
 
     def _measured(self, narrow: bool) -> Spacings:
         counted = None if self._ties is None else (self._gaps > 0) & ~self._ties.discrete
@@ -58,13 +64,15 @@ class Margins:
 
     def entropy_taken(self, scores: Tensor) -> Tensor:
         """(B, 1, 1): by how much the map to ``scores`` lowers the entropy."""
+        if scores is self._linear[0]:
+            return (self._linear[1] * self.varies).sum(1, keepdim=True)
         rises = pad(pick(scores, self._order).diff(dim=2), (1, 0))
         usable = (self._gaps > 0) & (rises > _LEAST_RISE * torch.finfo(rises.dtype).eps)
         slopes = torch.where(
             usable, self._gaps / torch.where(usable, rises, 1.0), self._spacings.stretch
         )
         # Each row has the gap below it, but the lowest, which shares its neighbour's.
-        logs = slopes.log()
+        logs = slopes.log() * self.varies
         taken = self._mean(torch.cat([logs[..., 1:2], logs[..., 1:]], 2))
         if self._with_atoms is not None:
             whole = self._entropies(self._spacings) - self.varies * NORMAL_ENTROPY
@@ -90,7 +98,7 @@ class Margins:
             allowed: for the normal columns, how far (B, D, 1) one without atoms may be mapped.
         """
         sample, with_atoms = self.sample, self._with_atoms
-        linear, log_deviation = sample.standardised(sample.columns)
+        linear, log_deviation = self._linear
         terms, count = self._spacings.terms, sample.count.to(linear.dtype)
         if not sample.even:
             rows = sample._replace(shares=sample.real / count)
@@ -112,6 +120,16 @@ class Margins:
             return mapped
         gain = (need * gains).sum(1, keepdim=True) + volume(linear) - volume(mapped)
         return linear.lerp(mapped, ramp(gain / (4 * noise)))
+
+    def tamed(self, scores: Tensor) -> Tensor:
+        """``scores`` for columns with atoms or heavy tails, and the others only standardised."""
+        linear = self._linear[0]
+        if scores is linear:
+            return linear
+        heavy = ramp(self.sample.mean(linear.square().square()) / _NORMAL_KURTOSIS - 1.5)
+        if self._with_atoms is not None:
+            heavy = torch.where(self._with_atoms, 1.0, heavy)
+        return linear.lerp(scores, heavy)
 
 
 def _log_local_weight(weights: Tensor, free: Tensor, windows: Windows) -> Tensor:
