@@ -11,6 +11,7 @@ from sklearn.linear_model import LogisticRegression
 
 import torchdensity as td
 from torchdensity._model import classes as class_densities
+from torchdensity._runtime import loops
 
 
 def log_loss(model, X, y):
@@ -29,6 +30,7 @@ def two_classes(count, seed, apart=4.0):
     ("bandwidth", "kind"), [(0.6, None), ("scott", None), ("scott", "full"), ("auto", "full")]
 )
 def test_class_densities_match_scipy(monkeypatch, apart, bandwidth, kind):
+    loops.load(loops.Loops("torchdensity._engine.numba.mean", torch.float64, ("gaussian",)), True)
     if apart:
         monkeypatch.setattr(class_densities, "_LARGE_CLASS", 1)
     rng = np.random.default_rng(0)

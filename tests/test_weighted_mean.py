@@ -7,6 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import torchdensity as td
 from torchdensity._engine.mean import kernel_means
 from torchdensity._engine.mean_job import Terms
 from torchdensity.functional._prediction import class_log_posterior, kernel_mean
@@ -245,3 +246,45 @@ def test_bad_arguments_are_named(arguments, message):
     data = torch.randn(3, 1)
     with pytest.raises((TypeError, ValueError), match=message):
         class_log_posterior(data, data, **{"labels": [0, 1, 1], "bandwidth": 1.0} | arguments)
+
+
+@given(
+    seed=st.integers(0, 999),
+    m=st.sampled_from([1, 33, 150]),
+    n=st.sampled_from([2, 64, 135]),
+    dim=st.sampled_from([1, 4, 37]),
+    classes=st.sampled_from([0, 1, 3, 40]),
+    excluding=st.booleans(),
+    offset=st.sampled_from([0.0, 1e4]),
+)
+def test_the_path_for_small_calls_matches_brute_force(
+    dtype, seed, m, n, dim, classes, excluding, offset
+):
+    torch.manual_seed(seed)
+    terms = random_terms(dtype, 1, m, n, dim, 5, classes, False, False)
+    terms = terms._replace(query=terms.query + offset, data=terms.data + offset)
+    exclude = torch.randint(n, (m,)) if excluding else None
+    if excluding:
+        terms = terms._replace(query_ids=exclude[None], data_ids=torch.arange(n)[None])
+    leaves = [x.requires_grad_() for x in terms[:4] if x is not None]
+    log_sums, means = brute_force(terms, classes=classes or 1)
+    query, data, width = terms.query[0], terms.data[0], terms.widths[0, 0]
+    with td.use_backend("numba"):
+        if classes:
+            options = {"num_classes": classes, "exclude": exclude}
+            ours = class_log_posterior(query, data, terms.labels[0], width, **options)
+        else:
+            ours = kernel_mean(query, data, terms.values[0], width, exclude=exclude)
+    exact, tolerance = (
+        log_sums[0].log_softmax(1) if classes else means[0],
+        torch.finfo(dtype).eps * 1e3,
+    )
+    assert type(ours.grad_fn).__name__ == "_DirectBackward"
+    torch.testing.assert_close(ours.double(), exact, atol=tolerance, rtol=tolerance)
+    upstream = torch.randn_like(ours) * ours.isfinite()
+    expected = torch.autograd.grad(exact, leaves, upstream.double())
+    for twice in (False, True):
+        found = torch.autograd.grad(ours, leaves, upstream, retain_graph=True, create_graph=twice)
+        for a, b in zip(found, expected, strict=True):
+            limit = 100 * tolerance * (1 + float(b.abs().max()))
+            torch.testing.assert_close(a, b, atol=limit, rtol=0)

@@ -12,7 +12,9 @@ from benchmarks.harness import Contender, Job
 
 
 def _exact_mean(query, data, values, width):
-    distances = torch.cdist(query.double(), data.double(), compute_mode="donot_use_mm_for_euclid_dist")
+    distances = torch.cdist(
+        query.double(), data.double(), compute_mode="donot_use_mm_for_euclid_dist"
+    )
     return (-0.5 * (distances / width).square()).softmax(1) @ values.double()
 
 
@@ -52,7 +54,10 @@ def mean(device, data, dim, n, backward=False, dtype="float32"):
     if not backward:
         peers["attention with a bias"] = lambda: Contender(timed(_attention, biased=True))
     return Job(
-        timed(td.functional.kernel_mean), peers, lambda r: f"{(r[:100] - exact).abs().max():.0e}", n * n
+        timed(td.functional.kernel_mean),
+        peers,
+        lambda r: f"{(r[:100] - exact).abs().max():.0e}",
+        n * n,
     )
 
 
@@ -67,7 +72,9 @@ def loss(device, n, dim, classes):
         return value.item()
 
     def ours():
-        logs = td.functional.class_log_posterior(z, z, labels, width, num_classes=classes, exclude=rows)
+        logs = td.functional.class_log_posterior(
+            z, z, labels, width, num_classes=classes, exclude=rows
+        )
         return step(F.nll_loss(logs, labels))
 
     def logits():
@@ -96,11 +103,15 @@ def classes(device, n, dim, count, bandwidth):
 
 
 def _squared_error(x, y, degree, widths):
-    shares = (-0.5 * torch.cdist(x / widths, x / widths).square()).fill_diagonal_(-math.inf).softmax(1)
+    shares = (
+        (-0.5 * torch.cdist(x / widths, x / widths).square()).fill_diagonal_(-math.inf).softmax(1)
+    )
     if degree == 0:
         return float((shares @ y - y).square().mean())
     design = F.pad(x, (1, 0), value=1.0)
-    gram = (shares @ (design[:, :, None] * design[:, None]).flatten(1)).unflatten(1, (design.shape[1], -1))
+    gram = (shares @ (design[:, :, None] * design[:, None]).flatten(1)).unflatten(
+        1, (design.shape[1], -1)
+    )
     slopes = torch.linalg.pinv(gram, hermitian=True) @ (shares @ (design * y[:, None]))[..., None]
     return float(((design * slopes[..., 0]).sum(1) - y).square().mean())
 
@@ -126,7 +137,9 @@ def learn(device, n, dim, model):
     def ours():
         if not conditional:
             return td.KernelRegressor(degree=degree).fit(x.to(device), y).bandwidth_.cpu()
-        fit = td.ConditionalKernelDensity("auto" if model == "centred" else "loo").fit(x.to(device), y)
+        fit = td.ConditionalKernelDensity("auto" if model == "centred" else "loo").fit(
+            x.to(device), y
+        )
         return None if model == "centred" else torch.cat([fit.y_bandwidth_, fit.bandwidth_]).cpu()
 
     def statsmodels():
@@ -137,7 +150,13 @@ def learn(device, n, dim, model):
         start = 1.06 * columns.numpy().std(0) * n ** (-1 / (4 + columns.shape[1]))
         scale, options = (n, {"xtol": 1e-3}) if conditional else (1, {})
         found, _, _, evaluations, _ = fmin(
-            lambda h: scale * objective(h), start, maxiter=1e3, maxfun=1e3, disp=0, full_output=True, **options
+            lambda h: scale * objective(h),
+            start,
+            maxiter=1e3,
+            maxfun=1e3,
+            disp=0,
+            full_output=True,
+            **options,
         )
         if conditional:
             peer = KDEMultivariateConditional(y.numpy(), x.numpy(), "c", "c" * dim, bw=start)
@@ -147,4 +166,8 @@ def learn(device, n, dim, model):
             arguments, evaluate = (start, peer.est[peer.reg_type]), peer.cv_loo
         return Contender(lambda: (evaluate(*arguments), found)[1], 1 / evaluations, warm_up=False)
 
-    return Job(ours, {"statsmodels": statsmodels}, lambda h: "" if h is None else f"objective {objective(h):.6f}")
+    return Job(
+        ours,
+        {"statsmodels": statsmodels},
+        lambda h: "" if h is None else f"objective {objective(h):.6f}",
+    )

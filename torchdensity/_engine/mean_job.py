@@ -81,6 +81,9 @@ class Job:
     terms: Terms
     problem: Problem
     classes: int
+    class_scales: Tensor | None = (
+        None  # (classes, D), in place of the problem's scale; see mean_passes
+    )
 
     @property
     def value_count(self) -> int:

@@ -115,6 +115,20 @@ def forward(prepared: Prepared, training: bool) -> Sums:
     return sums
 
 
+def sums_under_own_widths(
+    terms: Terms, widths: Tensor, kernel: str, kept: Kept | None
+) -> Tensor | None:
+    """Log sums (1, M, classes) with no gradients, each class under its own row of ``widths``.
+
+    ``terms.widths`` must be at least as wide as all of them. None unless the Numba loops can run it.
+    """
+    prepared = prepare(terms, kernel, len(widths), kept)
+    if prepared.backend.name != "numba":
+        return None
+    prepared.job.class_scales = cast(1 / widths, terms.data.dtype)
+    return forward(prepared, False).log_sums
+
+
 def backward(
     prepared: Prepared,
     sums: Sums,

@@ -1,15 +1,16 @@
 """A kernel density for each class, all scored in a time that does not grow with their number."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from torchdensity._engine.mean import kernel_means
 from torchdensity._engine.mean_job import Terms
-from torchdensity._engine.mean_passes import Kept
-from torchdensity._kernels.lookup import log_kernel_mass
+from torchdensity._engine.mean_passes import Kept, sums_under_own_widths
+from torchdensity._kernels.lookup import log_kernel_mass, named_kernel
 from torchdensity._model.bandwidth import Bandwidth
 from torchdensity._model.categories import CategoryKernel, Rows
 from torchdensity._model.mixture import Mixture
@@ -21,6 +22,10 @@ _LARGE_CLASS, _LATTICE_DIMENSIONS = 4096, 3
 # Classes with their own bandwidths are padded into a batch, with others of up to this many times
 # their size. Each needs a copy of the queries.
 _PADDING, _COPIES_AT_ONCE = 1.3, 2**23
+# Below this many rows a class, those copies would cost more than the pairs.
+_SMALL_CLASS = 500
+
+_Made = TypeVar("_Made")
 
 
 def class_sums(values: Tensor, labels: Tensor, classes: int) -> Tensor:
@@ -49,17 +54,21 @@ class _Pass:
             self.terms = self.terms._replace(penalties=penalties, data_codes=codes)
         self.kept: Kept | None = {} if owner.reused else None
 
+    def terms_for(self, query: Rows, exclude: Tensor | None) -> Terms:
+        batch = len(self.members)
+        terms = self.terms._replace(query=self.axes(query.numbers.expand(batch, -1, -1)))
+        if query.codes is not None:
+            terms = terms._replace(query_codes=query.codes.expand(batch, -1, -1))
+        if exclude is not None:
+            terms = terms._replace(query_ids=exclude.expand(batch, -1), data_ids=self.members)
+        return terms
+
     def __call__(self, query: Rows, exclude: Tensor | None) -> Tensor:
         batch, parts = len(self.members), []
         step = max(64, _COPIES_AT_ONCE // (batch * query.numbers.shape[1])) if batch > 1 else 2**31
         for start in range(0, max(len(query.numbers), 1), step):
-            part = query.take(slice(start, start + step))
-            terms = self.terms._replace(query=self.axes(part.numbers.expand(batch, -1, -1)))
-            if part.codes is not None:
-                terms = terms._replace(query_codes=part.codes.expand(batch, -1, -1))
-            if exclude is not None:
-                own = exclude[start : start + step].expand(batch, -1)
-                terms = terms._replace(query_ids=own, data_ids=self.members)
+            rows = slice(start, start + step)
+            terms = self.terms_for(query.take(rows), None if exclude is None else exclude[rows])
             sums = kernel_means(terms, self.kernel, self.classes, self.kept)[0]
             parts.append(sums[0] if batch == 1 else sums[..., 0].T)
         return cast(parts[0] if len(parts) == 1 else torch.cat(parts), query.numbers.dtype)
@@ -92,9 +101,7 @@ class ClassDensities:
         self.apart = (
             categories is None and dim <= _LATTICE_DIMENSIONS and count >= classes * _LARGE_CLASS
         )
-        self._passes: list[_Pass] = []
-        self._mixtures: list[Mixture | None] = []
-        self._order: Tensor | None = None
+        self._made: dict[str, Any] = {}
 
     def _bandwidth_of(self, classes: slice | Tensor) -> Bandwidth:
         factor = self.bandwidth.factor
@@ -117,18 +124,44 @@ class ClassDensities:
             log_weights = self.weights[members].log().masked_fill(places >= own, -math.inf)
             yield classes, _Pass(self, members, self._bandwidth_of(classes), log_weights)
 
-    def _prepare_passes(self) -> None:
+    def _one_pass(self, bandwidth: Bandwidth) -> _Pass:
+        members = torch.arange(len(self.labels), device=self.labels.device)[None]
+        logs = (
+            relative_log_weights(self.weights, self.weights.dtype)[None] if self.weighted else None
+        )
+        return _Pass(self, members, bandwidth, logs, self.labels[None])
+
+    def _all_passes(self) -> tuple[list[_Pass], Tensor | None]:
+        """With the order that puts their columns right."""
         if len(self.bandwidth.factor) == 1:
-            members = torch.arange(len(self.labels), device=self.labels.device)[None]
-            logs = (
-                relative_log_weights(self.weights, self.weights.dtype)[None]
-                if self.weighted
-                else None
-            )
-            self._passes = [_Pass(self, members, self.bandwidth, logs, self.labels[None])]
-            return
+            return [self._one_pass(self.bandwidth)], None
         classes, passes = zip(*self._batches(), strict=True)
-        self._order, self._passes = torch.cat(classes).argsort(), list(passes)
+        return list(passes), torch.cat(classes).argsort()
+
+    def _once(self, key: str, make: Callable[[], _Made]) -> _Made:
+        if not self.reused:
+            return make()
+        if key not in self._made:
+            # What is made in inference mode could not serve a later call that needs gradients.
+            with torch.inference_mode(False):
+                self._made[key] = make()
+        made: _Made = self._made[key]
+        return made
+
+    def _under_own_widths(self, query: Rows, exclude: Tensor | None) -> Tensor | None:
+        """Many small classes, with no gradient wanted, need no copies of the queries."""
+        widths, numbers = self.bandwidth.factor, query.numbers
+        if not (self.reused and numbers.is_cpu and len(numbers) and widths.ndim == 2):
+            return None
+        if (numbers.requires_grad and torch.is_grad_enabled()) or named_kernel(
+            self.kernel
+        ).max_norm:
+            return None
+        widest = self.bandwidth._replace(factor=widths.amax(0, keepdim=True))
+        run = self._once("own widths", lambda: self._one_pass(widest))
+        terms, widths = run.terms_for(query, exclude), widths.expand(-1, numbers.shape[1])
+        sums = sums_under_own_widths(terms, widths, self.kernel, run.kept)
+        return None if sums is None else sums[0]
 
     def _mixture(self, label: int) -> Mixture | None:
         members = ((self.labels == label) & (self.weights > 0)).nonzero()[:, 0]
@@ -142,16 +175,22 @@ class ClassDensities:
     def log_sums(self, query: Rows, exclude: Tensor | None = None) -> Tensor:
         """(M, classes): each class's kernels, of peak 1, under ``self.weights``."""
         if self.apart and exclude is None:
-            self._mixtures = self._mixtures or [self._mixture(c) for c in range(self.classes)]
+            mixtures = self._once(
+                "mixtures", lambda: [self._mixture(c) for c in range(self.classes)]
+            )
             nothing, points = torch.full_like(query.numbers[:, 0], -math.inf), query.numbers[None]
-            sums = [
-                nothing if m is None else m.log_sum(points)[0].to(nothing) for m in self._mixtures
-            ]
+            sums = [nothing if m is None else m.log_sum(points)[0].to(nothing) for m in mixtures]
             return torch.stack(sums, 1)
-        if not self._passes:
-            self._prepare_passes()
-        parts = [run(query, exclude) for run in self._passes]
-        return parts[0] if self._order is None else torch.cat(parts, 1)[:, self._order]
+        small = len(self.labels) < len(self.bandwidth.factor) * _SMALL_CLASS
+        if (
+            small
+            and len(self.bandwidth.factor) > 1
+            and (sums := self._under_own_widths(query, exclude)) is not None
+        ):
+            return sums
+        passes, order = self._once("passes", self._all_passes)
+        parts = [run(query, exclude) for run in passes]
+        return parts[0] if order is None else torch.cat(parts, 1)[:, order]
 
     def _log_totals(self, exclude: Tensor | None) -> Tensor:
         """(classes,) or (M, classes); 0 for an empty class, whose sum is -inf already."""
@@ -176,5 +215,7 @@ class ClassDensities:
         """Log posteriors, but for a constant in each row. The priors default to the classes' shares."""
         shift = self.units.log() if log_priors is None else log_priors - self._log_totals(exclude)
         shift = shift - self.log_volumes
+        if log_priors is None and not self.weighted and len(self.log_volumes) == 1:
+            return self.log_sums(query, exclude)
         shift = shift - shift.detach().amax(-1, keepdim=True)
         return self.log_sums(query, exclude) + cast(shift, query.numbers.dtype)

@@ -56,6 +56,7 @@ def row_numbers(data: Tensor) -> Tensor:
 
 def log_posterior(log_joint: Tensor, log_priors: Tensor) -> Tensor:
     """Bayes' rule over the last axis; where no class reaches a query, the priors answer."""
-    return torch.where(
-        (log_joint == -math.inf).all(-1, keepdim=True), log_priors, log_joint
-    ).log_softmax(-1)
+    unreached = log_joint.detach().amax(-1, keepdim=True) == -math.inf
+    if not unreached.is_cpu or is_transformed() or unreached.any():
+        log_joint = torch.where(unreached, log_priors, log_joint)
+    return log_joint.log_softmax(-1)

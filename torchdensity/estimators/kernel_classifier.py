@@ -232,7 +232,11 @@ class KernelDensityClassifier(Stretchable, Classifier):
         ``exclude`` names a training row whose kernel each query leaves out.
         """
         densities, rows, left_out, shape = self._asked(X, exclude)
-        log_priors = self.priors_.log()
+        log_priors = (
+            self._cached("priors", lambda _: self.priors_.log())
+            if self.priors is None
+            else self.priors_.log()
+        )
         joint = densities.log_joint(rows, None if self.priors is None else log_priors, left_out)
         return log_posterior(joint, cast(log_priors, joint.dtype)).reshape(shape)
 

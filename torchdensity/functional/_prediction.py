@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torchdensity._engine.mean import kernel_means
+from torchdensity._engine.mean_direct import direct_means
 from torchdensity._engine.mean_job import Terms
 from torchdensity._kernels.lookup import KernelLike, kernel_name
 from torchdensity._model.bandwidth import Bandwidth, bandwidth_factor, read_bandwidth
@@ -68,9 +69,19 @@ def kernel_mean(
         )
     if values.dtype != data.dtype:
         query, data, values = query.double(), data.double(), values.double()
-    call = _read(query, data, values, bandwidth, bandwidth_type, weights, exclude, mask, query_mask)
-    terms = call.terms._replace(values=cast(call.carried, call.terms.data.dtype))
-    means = call.answer(cast(kernel_means(terms, kernel_name(kernel))[1], data.dtype))
+    name = kernel_name(kernel)
+
+    def general(query: Tensor, data: Tensor, values: Tensor, bandwidth: Any) -> Tensor:
+        call = _read(
+            query, data, values, bandwidth, bandwidth_type, weights, exclude, mask, query_mask
+        )
+        terms = call.terms._replace(values=cast(call.carried, call.terms.data.dtype))
+        return call.answer(cast(kernel_means(terms, name)[1], data.dtype))
+
+    means = None
+    if name == "gaussian" and weights is mask is query_mask is bandwidth_type is None:
+        means = direct_means(query, data, values, 0, bandwidth, exclude, general)
+    means = general(query, data, values, bandwidth) if means is None else means
     return means[..., 0] if flat else means
 
 
@@ -113,23 +124,41 @@ def class_log_posterior(
     tensor([[0.5000, 0.5000]])
     """
     query, data = point_sets(query, data)
-    labels = _class_numbers(labels, data)[..., None]
-    call = _read(query, data, labels, bandwidth, bandwidth_type, weights, exclude, mask, query_mask)
-    labels, name = call.carried[..., 0], kernel_name(kernel)
+    labels, name = _class_numbers(labels, data), kernel_name(kernel)
     if num_classes is None:
-        num_classes = max(int(labels.max()), 0) + 1 if labels.numel() else 1
-    classes, terms = check_count(num_classes, "num_classes"), call.terms._replace(labels=labels)
-    log_sums = kernel_means(terms, name, classes)[0]
-    if name == "gaussian" and terms.log_weights is None:
-        return call.answer(cast(log_sums.log_softmax(2), data.dtype))
+        real = fill_masked(labels, read_mask(mask, data))
+        num_classes = max(int(real.max()), 0) + 1 if real.numel() else 1
+    classes = check_count(num_classes, "num_classes")
+
+    def general(query: Tensor, data: Tensor, labels: Tensor, bandwidth: Any) -> Tensor:
+        labels = labels[..., None]
+        call = _read(
+            query, data, labels, bandwidth, bandwidth_type, weights, exclude, mask, query_mask
+        )
+        terms = call.terms._replace(labels=call.carried[..., 0])
+        return call.answer(cast(_log_posteriors(terms, name, classes), data.dtype))
+
+    logs = None
+    if name == "gaussian" and weights is mask is query_mask is bandwidth_type is None:
+        logs = direct_means(query, data, labels, classes, bandwidth, exclude, general)
+    return general(query, data, labels, bandwidth) if logs is None else logs
+
+
+def _log_posteriors(terms: Terms, kernel: str, classes: int) -> Tensor:
+    assert terms.labels is not None
+    log_sums = kernel_means(terms, kernel, classes)[0]
+    if kernel == "gaussian" and terms.log_weights is None:
+        return log_sums.log_softmax(2)
     each = (
         torch.ones_like(terms.data[..., 0])
         if terms.log_weights is None
         else terms.log_weights.exp()
     )
-    totals = each.new_zeros(len(each), classes).scatter_add(1, labels.clamp(0, classes - 1), each)
+    totals = each.new_zeros(len(each), classes).scatter_add(
+        1, terms.labels.clamp(0, classes - 1), each
+    )
     priors = relative_log_weights(totals + (totals == 0).all(1, keepdim=True), totals.dtype)
-    return call.answer(cast(log_posterior(log_sums, priors[:, None]), data.dtype))
+    return log_posterior(log_sums, priors[:, None])
 
 
 def _class_numbers(labels: Any, data: Tensor) -> Tensor:

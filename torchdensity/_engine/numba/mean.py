@@ -74,6 +74,7 @@ def _rows(job: Job, layout: Layout, scale: Array) -> tuple[Tree, Rows]:
         own.ids(terms.data_ids),
         in_order(terms.data_codes, whole, 0),
         in_order(terms.values, scale.dtype, 0),
+        absent(2, scale.dtype) if job.class_scales is None else as_array(job.class_scales),
     )
     cloud.layouts["numba mean"] = (layout, own.tree, rows)
     return own.tree, rows

@@ -31,7 +31,7 @@ from torchdensity._engine.numba.mean_walk import (
     next_leaf,
     start_walk,
 )
-from torchdensity._engine.numba.tile_algebra import add_product, log
+from torchdensity._engine.numba.tile_algebra import add_product, log, quotient
 from torchdensity._engine.numba.tree import LEAF
 from torchdensity._runtime.compiling import Jit, entry, inner
 
@@ -50,11 +50,6 @@ def scratch_rows(classes: int, values: int) -> int:
 @lanewise
 def _unless_empty(value: Jit, total: Jit) -> Jit:
     return xp.where(total > 0.0, value, 0.0)
-
-
-@lanewise
-def _quotient(value: Jit, total: Jit) -> Jit:
-    return xp.where(total > 0.0, value / total, 0.0)
 
 
 @functools.partial(inner, inline="always")
@@ -175,7 +170,7 @@ def mean_blocks(
         _close_run(sums, values)
         for v in range(values):
             total = load(classes, TOTAL * width)
-            store(sums, v * width, _quotient(load(sums, (values + v) * width), total))
+            store(sums, v * width, quotient(load(sums, (values + v) * width), total))
         scatter(queries, sums, width, means, b, start)
         for c in range(settings.classes):
             own = pointer(classes, c * step)

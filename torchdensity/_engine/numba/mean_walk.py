@@ -55,6 +55,7 @@ class Rows(NamedTuple):
     ids: Array  # (B, slots)
     codes: Array  # (B, slots, K)
     values: Array  # (B, slots, V)
+    class_scales: Array  # (classes, D), if each class has its own inverse widths
 
 
 class Settings(NamedTuple):
@@ -159,12 +160,34 @@ def next_leaf(
 
 
 @inner
+def _measure_by_class(block: Jit, x: Jit, labels: Jit, scales: Jit, count: int) -> None:
+    width = lane_count(x)
+    for i in range(0, count, 2):
+        j, sum_i, sum_j = i + 1, spread(x, 0), spread(x, 0)
+        scale_i, scale_j = (
+            pointer(scales, labels[i] * block.dim),
+            pointer(scales, labels[j] * block.dim),
+        )
+        for d in range(block.dim):
+            q = load(block.coords, d * width)
+            u, v = (q - x[d * LEAF + i]) * scale_i[d], (q - x[d * LEAF + j]) * scale_j[d]
+            sum_i, sum_j = sum_i + u * u, sum_j + v * v
+        store(block.r2, i * width, sum_i)
+        store(block.r2, j * width, sum_j)
+
+
+@inner
 def measure_terms(
     block: Jit, tree: Jit, rows: Jit, settings: Jit, walk: Jit, slot: int, count: int
 ) -> None:
     """Fill ``block.r2`` for a leaf; both passes get the same bits, which far queries rely on."""
     width, x = lane_count(block.r2), pointer(tree.tiles, slot * block.dim)
-    measure_leaf(block, x, x, count, settings, settings.product)
+    if rows.class_scales.size:
+        _measure_by_class(
+            block, x, pointer(rows.labels, slot), pointer(rows.class_scales, 0), count
+        )
+    else:
+        measure_leaf(block, x, x, count, settings, settings.product)
     if rows.ids.size:
         exclude_pairs(block, walk.ids, pointer(rows.ids, slot), count)
     if settings.profile_stage:

@@ -43,6 +43,12 @@ def traced_log(x: Traced) -> Traced:
 log = lanewise(traced_log)
 
 
+@lanewise
+def quotient(value: Traced, total: Traced) -> Traced:
+    """Zero for an empty sum."""
+    return xp.where(total > 0.0, value / total, 0.0)
+
+
 @intrinsic
 def _square_side(context: Jit, source: Jit) -> Jit:
     side = _SQUARE_BYTES * 8 // source.dtype.bitwidth
