@@ -139,6 +139,18 @@ def test_the_bounds_hold_for_every_pair(seed, dim, count, flaws):
     assert (lower <= exact).all() and not (exact > lower + gap[:, None] + gap).any()
 
 
+def test_one_array_query_at_a_time(dtype):
+    data = torch.randn(5000, 96, dtype=dtype)
+    model = td.KNeighborsDensity(5, "cosine").fit(data)
+    with td.use_backend("numba"):
+        model.kneighbors(data[:64])
+    for query in torch.randn(4, 1, 96, dtype=dtype):
+        with td.record_passes() as passes:
+            found = model.kneighbors(query.numpy())
+        check_search(query, data, 5, "cosine", found=tuple(map(torch.from_numpy, found)))
+        assert passes[0].method == "screen"
+
+
 def test_queries_that_are_not_finite_keep_to_themselves(always_screened):
     query, data = hostile(set(), 70, 64, torch.float32)
     query[0, 5], query[1, 5] = math.nan, math.inf
@@ -169,17 +181,18 @@ from torchdensity._engine.numba import int8
 from torchdensity._engine.numba.lanes import pointer
 
 @numba.njit
-def products(rows, block, query, starts, out):
+def products(rows, block, query, starts, out, one):
     int8.tile_products(pointer(rows, 0), 128, 32, pointer(block, 0), pointer(starts, 0), pointer(out, 0))
-    return int8.row_product(pointer(rows, 0), 128, pointer(query, 0))
+    int8.row_products(pointer(rows, 0), 128, pointer(query, 0), pointer(one, 0))
 
 random, most = np.random.default_rng(0), int8.QUERY_OFFSET + int8.QUERY_LEVELS
 rows = random.choice(np.int8([-127, 127, 5]), (int8.TILE_ROWS, 128))
 queries = random.choice(np.uint8([most, most, 1]), (int8.BLOCK, 128))
 starts, out = np.arange(len(rows), dtype=np.int32), np.empty((len(rows), len(queries)), np.int32)
-one = products(rows, queries.reshape(-1, 32, 4).swapaxes(0, 1).copy(), queries, starts, out)
+one = starts.copy()
+products(rows, queries.reshape(-1, 32, 4).swapaxes(0, 1).copy(), queries, starts, out, one)
 exact = rows.astype(int) @ queries.T.astype(int)
-assert one == exact[0, 0] and (out == exact + starts[:, None]).all()
+assert (one == exact[:, 0]).all() and (out == exact + starts[:, None]).all()
 print(int8.INSTRUCTIONS.kind)
 """
 

@@ -84,6 +84,7 @@ def one_query(device, data, dim, n, k=10):
     """One cosine query on a built index."""
     x, q = vectors(data, dim, n, 1)
     model, query = td.KNeighborsDensity(k, "cosine").fit(x), q.numpy()
+    model.kneighbors(x[:64])  # The first queries build the index.
 
     def faiss():
         import faiss

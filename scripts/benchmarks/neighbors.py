@@ -16,6 +16,9 @@ def search(device, data, dim, n, m=None, k=10, dtype="float32", interface="modul
     ).cpu()
     expected, fitted = exact.topk(k, largest=False).values, td.KNeighborsDensity(k).fit(x)
 
+    if "fitted" in interface:
+        fitted.kneighbors(x[:64])  # The first queries build the index.
+
     def accuracy(rows):
         rows = rows[:64].cpu() if torch.is_tensor(rows) else torch.from_numpy(rows[:64].astype(int))
         found = exact.gather(1, rows.reshape(len(exact), k)).sort().values
@@ -25,7 +28,7 @@ def search(device, data, dim, n, m=None, k=10, dtype="float32", interface="modul
         """A peer that would look at too many pairs answers a share of the queries."""
         pairs = len(q) * n * (1 + dim / 8) / (1000 if x.is_cuda else 1)
         rows = max(min(len(q), 256), int(len(q) * min(1, dense / pairs)))
-        index = build() if interface == "fitted" or rows < len(q) else None
+        index = build() if "fitted" in interface or rows < len(q) else None
         return Contender(lambda: query(build() if index is None else index, rows), rows / len(q))
 
     trees = np.inf if dim <= 8 else 4e8
@@ -84,5 +87,6 @@ def search(device, data, dim, n, m=None, k=10, dtype="float32", interface="modul
         "functional": lambda: td.functional.knn(q, x, k)[1],
         "numpy": lambda: td.KNeighborsDensity(k).fit(points).kneighbors(queries)[1],
         "fitted": lambda: fitted.kneighbors(q)[1],
+        "fitted numpy": lambda: fitted.kneighbors(queries)[1],
     }
     return Job(ours[interface], peers, accuracy, n * len(q))

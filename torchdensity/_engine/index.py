@@ -119,14 +119,13 @@ class Index:
         return Found(distances, rows) if query.ndim == 3 else Found(distances[0], rows[0])
 
     def lone_nearest(self, query: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray] | None:
-        """``nearest`` for a (1, D) array of the points' type, once they are sorted; else None.
+        """``nearest`` for a (1, D) array of the points' type, once they are prepared; else None.
 
         It makes no tensor, since that takes as long as the search.
         """
-        plan = self._plan
-        if plan is None or not plan.accepts(query) or forced_backend() is not None:
+        if self._plan is None or forced_backend() is not None:
             return None
-        return None if torch.are_deterministic_algorithms_enabled() else plan.walk(query, k)
+        return None if torch.are_deterministic_algorithms_enabled() else self._plan.lone(query, k)
 
     def within(self, query: Tensor, radius: Tensor, exclude: Tensor | None = None) -> Neighborhoods:
         """The points no further than ``radius`` (B, M) from queries (B, M, D), in no set order."""

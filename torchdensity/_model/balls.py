@@ -1,9 +1,11 @@
 """The ball around a query that reaches its K-th neighbour: its radius, its contents and its volume."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -81,17 +83,21 @@ def log_volume_within(distance: Tensor, dim: int, metric: Metric) -> Tensor:
     return torch.where(x <= 0.5, log_share, (-log_share.exp()).log1p()) + log_sphere_area(dim)
 
 
-def _series(x: Tensor, a: float) -> Tensor:
-    """The sum over n of x^n (2a)_n / (a + 1)_n, as a polynomial in x^B: about 2 root(n) operations."""
+@functools.cache
+def _coefficients(a: float) -> np.ndarray:
+    """(2a)_n / (a + 1)_n / 2^n, none of which is above 1, in the rows of a square."""
     size = math.isqrt(int(60 + 13 * math.sqrt(a))) + 1
-    n = torch.arange(size * size, dtype=x.dtype, device=x.device)
-    # In powers of 2x, so that no coefficient is above 1.
-    ratios = torch.where(n == 0, 1.0, (2 * a + n - 1) / (2 * (a + n)))
-    powers = torch.cat(
-        [torch.ones_like(x)[..., None], (2 * x)[..., None].expand(*x.shape, size)], -1
-    )
-    powers = powers.cumprod(-1)
-    *lower, total = (powers[..., :-1] @ ratios.cumprod(0).view(size, size).mT).unbind(-1)
-    for part in reversed(lower):
-        total = torch.addcmul(part, total, powers[..., -1])
-    return total
+    n = np.arange(1, size * size)
+    return np.cumprod([1.0, *((2 * a + n - 1) / (2 * (a + n)))]).reshape(size, size)
+
+
+def _powers(x: Tensor, count: int) -> Tensor:
+    repeated = x[..., None].expand(*x.shape, count - 1)
+    return torch.nn.functional.pad(repeated, (1, 0), value=1.0).cumprod(-1)
+
+
+def _series(x: Tensor, a: float) -> Tensor:
+    """The sum over n of x^n (2a)_n / (a + 1)_n, in a few operations whatever its length."""
+    square = torch.from_numpy(_coefficients(a)).to(x.dtype).to(x.device)
+    low, high = _powers(2 * x, len(square)), _powers((2 * x) ** len(square), len(square))
+    return ((high @ square) * low).sum(-1)

@@ -86,6 +86,11 @@ def _read(builder: Jit, start: Jit, kind: Jit, *offsets: Jit) -> Jit:
     return builder.load(_address(builder, start, kind, *offsets), align=4, typ=kind)
 
 
+def _prefetch(builder: Jit, start: Jit, *offsets: Jit) -> None:
+    address = _address(builder, start, _BYTE, *offsets)
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _WORD(0), _WORD(3), _WORD(1))
+
+
 def _repeated(builder: Jit, word: Jit) -> Jit:
     first = builder.insert_element(_WORDS(ir.Undefined), word, _WORD(0))
     return builder.shuffle_vector(first, first, _WORDS(None))
@@ -118,9 +123,7 @@ def tile_products(
                 for total, query in zip(row, queries, strict=True):
                     builder.store(_add_products(builder, builder.load(total), query, point), total)
             # The rows of the tile after next, in order; the processor would not guess them.
-            ahead = times(stride, 2 * TILE_ROWS), times(loop.index, 4 * TILE_ROWS)
-            hint = (_address(builder, rows, _BYTE, *ahead), _WORD(0), _WORD(3), _WORD(1))
-            _call(builder, "llvm.prefetch.p0", ir.VoidType(), *hint)
+            _prefetch(builder, rows, times(stride, 2 * TILE_ROWS), times(loop.index, 4 * TILE_ROWS))
         for r, row in enumerate(totals):
             for v, total in enumerate(row):
                 target = _address(builder, out, _WORDS, 4 * r * BLOCK + v * size)
@@ -130,25 +133,32 @@ def tile_products(
 
 
 @intrinsic
-def row_product(context: Jit, row: Jit, stride: Jit, query: Jit) -> Jit:
-    """Of a signed row with an unsigned query, both ``stride`` bytes long."""
+def row_products(context: Jit, rows: Jit, stride: Jit, query: Jit, out: Jit) -> Jit:
+    """Fill ``out`` (TILE_ROWS,) for signed ``rows`` and one unsigned query, each ``stride`` long."""
 
     def generate(context: Jit, builder: Jit, signature: Jit, values: Jit) -> Jit:
-        row, stride, query = values
-        total = cgutils.alloca_once_value(builder, _WORDS(None))
-        with cgutils.for_range_slice(builder, stride.type(0), stride, stride.type(ROW_BYTES)) as (
-            at,
-            _,
-        ):
-            for part in range(0, ROW_BYTES, 4 * INSTRUCTIONS.words):
-                operands = (_read(builder, start, _WORDS, at, part) for start in (query, row))
-                builder.store(_add_products(builder, builder.load(total), *operands), total)
-            hint = (_address(builder, row, _BYTE, at, 4096), _WORD(0), _WORD(3), _WORD(1))
-            _call(builder, "llvm.prefetch.p0", ir.VoidType(), *hint)
-        name = f"llvm.vector.reduce.add.v{INSTRUCTIONS.words}i32"
-        return _call(builder, name, _WORD, builder.load(total))
+        rows, stride, query, out = values
+        totals = [cgutils.alloca_once_value(builder, _WORDS(None)) for _ in range(TILE_ROWS)]
+        with cgutils.for_range_slice(
+            builder, stride.type(0), stride, stride.type(ROW_BYTES)
+        ) as loop:
+            for r, total in enumerate(totals):
+                row = builder.mul(stride, stride.type(r))
+                for part in range(0, ROW_BYTES, 4 * INSTRUCTIONS.words):
+                    own = _read(builder, query, _WORDS, loop[0], part)
+                    point = _read(builder, rows, _WORDS, row, loop[0], part)
+                    builder.store(_add_products(builder, builder.load(total), own, point), total)
+                _prefetch(
+                    builder, rows, row, loop[0], builder.mul(stride, stride.type(2 * TILE_ROWS))
+                )
+        for r, total in enumerate(totals):
+            name = f"llvm.vector.reduce.add.v{INSTRUCTIONS.words}i32"
+            builder.store(
+                _call(builder, name, _WORD, builder.load(total)),
+                _address(builder, out, _WORD, 4 * r),
+            )
 
-    return types.int32(row, types.intp, query), generate
+    return types.void(rows, types.intp, query, out), generate
 
 
 @intrinsic

@@ -105,11 +105,13 @@ class Plan:
             return None
         none = absent(1, queries.dtype)
         self._screen = self._screen or loops.Screen(self.rows, self._scale[0], none, none, 0.0, {})
-        if not self._screen.pays(len(queries)):
-            return None
-        found = self._screen.run(
-            queries, k, exclude, reach=None if reach is None else as_array(reach)[0]
-        )
+        limit = None if reach is None else as_array(reach)[0]
+        return self._run_screen(self._screen, queries, k, exclude, limit)
+
+    def _run_screen(
+        self, screen: "Screen", queries: Array, k: int, exclude: Array, reach: Array | None
+    ) -> tuple[Array, Array] | None:
+        found = screen.run(queries, k, exclude, reach=reach) if screen.pays(len(queries)) else None
         if found is not None:
             report("numba", "screen", len(queries), self._count)
         return found
@@ -120,21 +122,30 @@ class Plan:
             if count > max(_LONE_QUERIES, self._count // _POINTS_PER_LONE_QUERY):
                 return None
             self._tree = self._tree or self._sorted(index.whole())
-            return self.walk
+            return self._walk
         scan, in_tiles = count * (2 + 0.05 * self._dim), 20 + 2.5 * self._dim
-        return self.scan if scan < in_tiles else None
+        return self._scan if scan < in_tiles else None
 
     def _sorted(self, points: Cloud) -> Tree:
         """The tree that the search by blocks uses too."""
         points.note_queries(2**20)
         return lay_out_both(Cloud(points.coords[:, :1]), points, self._scale)[1].tree
 
-    def accepts(self, query: Array) -> bool:
-        """Whether ``walk`` can take it as it is."""
-        same = query.dtype == self._scale.dtype and query.shape == (1, self._dim)
-        return same and self._tree is not None and query.flags.carray
+    def lone(self, query: Array, k: int) -> tuple[Array, Array] | None:
+        """For one query that the loops can take as it is, once the tree or the codes are made."""
+        if (
+            query.dtype != self._scale.dtype
+            or query.shape != (1, self._dim)
+            or not query.flags.carray
+        ):
+            return None
+        if self._tree is not None:
+            return self._walk(query, k)
+        if self._screen is None or k * _POINTS_PER_SCREENED_NEIGHBOR > self._count:
+            return None
+        return self._run_screen(self._screen, query, k, _NO_IDS, None)
 
-    def walk(self, queries: Array, k: int, exclude: Array = _NO_IDS) -> tuple[Array, Array]:
+    def _walk(self, queries: Array, k: int, exclude: Array = _NO_IDS) -> tuple[Array, Array]:
         count = len(queries)
         report("numba", "pairs", count, self._count)
         out, rows = np.empty((count, k), queries.dtype), np.empty((count, k), np.int64)
@@ -147,7 +158,7 @@ class Plan:
             run_in_chunks(work, count, count * min(self._count, (k + 100) << self._dim) * 1e-9)
         return out, rows
 
-    def scan(self, queries: Array, k: int, exclude: Array) -> tuple[Array, Array]:
+    def _scan(self, queries: Array, k: int, exclude: Array) -> tuple[Array, Array]:
         count, dim = queries.shape
         report("numba", "pairs", count, self._count)
         out, rows = np.empty((count, k), queries.dtype), np.empty((count, k), np.int64)

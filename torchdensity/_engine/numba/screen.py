@@ -17,6 +17,7 @@ from torchdensity._engine.numba.screen_loop import (
     SLOPE,
     STRETCH,
     Job,
+    Room,
     make_room,
     screen_queries,
 )
@@ -57,6 +58,7 @@ class Screen:
         self._stretch, self._offset, self._cut = stretch, offset, cut
         self._pilot = self._run_pilot()
         self._prepared: tuple[Codes, Array] | None = None
+        self._spare_rooms: dict[tuple[int, int], Room] = {}  # taken out while a call uses it
 
     def _run_pilot(self) -> Pilot:
         count, dim = self._points.coords.shape
@@ -135,10 +137,11 @@ class Screen:
 
         def work(first: int, last: int) -> None:
             first, last = first * BLOCK, min(last * BLOCK, count)
-            if not failures and not screen_queries(
-                self._points, codes, job, make_room(job, stride, last - first), first, last
-            ):
+            room = self._spare_rooms.pop((count, k), None) or make_room(job, stride, last - first)
+            if not failures and not screen_queries(self._points, codes, job, room, first, last):
                 failures.append(first)
+            if by_rows:
+                self._spare_rooms = {(count, k): room}
 
         blocks = -(-count // BLOCK)
         # Half the true time, so that chunks are long enough to reuse the points that they fetch.

@@ -19,7 +19,7 @@ from torchdensity._engine.numba.int8 import (
     TILE_ROWS,
     as_bytes,
     as_floats,
-    row_product,
+    row_products,
     tile_products,
 )
 from torchdensity._engine.numba.lanes import cache_line, load_some, pointer, prefetch, store
@@ -69,7 +69,7 @@ class Room(NamedTuple):
     filled: Array  # (G,)
     chosen: Array  # (capacity,)
     lowers: Array  # (SLAB, BLOCK)
-    products: Array  # (TILE_ROWS, BLOCK)
+    products: Array  # (TILE_ROWS, BLOCK), or (SLAB,)
     passed: Array  # (2, SLAB): masks of lanes, and their rows
 
 
@@ -88,7 +88,7 @@ def make_room(job: Job, stride: int, count: int) -> Room:
         np.empty(size, np.int64),
         np.empty(capacity + 1, np.int32),
         np.empty(SLAB * BLOCK + 16, np.float32),
-        np.empty(TILE_ROWS * BLOCK + 16, np.int32),
+        np.empty(TILE_ROWS * BLOCK + SLAB + 16, np.int32),
         np.empty((2, SLAB), np.int64),
     )
 
@@ -179,22 +179,28 @@ def _bound_block(
 @inner
 def _bound_rows(
     rows: Jit, stride: int, count: int, starts: Jit, terms: Jit, size: int,
-    block: Jit, per_query: Jit, group: int, lowers: Jit, passed: Jit,
+    block: Jit, per_query: Jit, group: int, products: Jit, lowers: Jit, passed: Jit,
 ) -> int:  # fmt: skip
     """The same for ``count`` queries whose codes lie row by row."""
+    for j in range(size):
+        passed[j] = 0
+    for q in range(count):
+        for tile in range(0, size, TILE_ROWS):
+            query = pointer(block, q * stride // 4)
+            row_products(pointer(rows, tile * stride), stride, query, pointer(products, tile))
+        step, low, bound = per_query[q], per_query[group + q], per_query[3 * group + q]
+        for j in range(size):
+            own = pointer(terms, 4 * j)
+            lower = np.float32(products[j] + starts[j]) * step * own[SLOPE]
+            lower += low * own[STRETCH] + own[LOW]
+            lowers[j * BLOCK + q] = lower
+            if lower <= bound:
+                passed[j] |= 1 << q
     listed = 0
     for j in range(size):
-        own, mask = pointer(terms, 4 * j), 0
-        for q in range(count):
-            product = row_product(
-                pointer(rows, j * stride), stride, pointer(block, q * stride // 4)
-            )
-            lower = np.float32(product + starts[j]) * per_query[q] * own[SLOPE]
-            lower += per_query[group + q] * own[STRETCH] + own[LOW]
-            lowers[j * BLOCK + q] = lower
-            mask |= np.int64(lower <= per_query[3 * group + q]) << q
-        passed[listed], passed[SLAB + listed] = mask, j
-        listed += mask != 0
+        if passed[j]:
+            passed[listed], passed[SLAB + listed] = passed[j], j
+            listed += 1
     return listed
 
 
@@ -249,7 +255,7 @@ def screen_queries(points: Jit, codes: Jit, job: Jit, room: Jit, first: int, las
                 if job.by_rows:
                     listed = _bound_rows(
                         rows, stride, min(BLOCK, count - lead), starts, terms, size,
-                        block, per_query, group, lowers, passed,
+                        block, per_query, group, products, lowers, passed,
                     )  # fmt: skip
                 else:
                     listed = _bound_block(
