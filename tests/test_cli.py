@@ -116,6 +116,14 @@ def test_clusters():
     np.testing.assert_array_equal(scores["cluster"], [1, 0, np.nan, 1, 0, 0])
 
 
+def test_clusters_of_places_across_the_date_line():
+    Path("t.csv").write_text("lat,lon\n0,179.9\n0,-179.9\n0.1,180\n40,10\n40,10.1\n41,14\n")
+    line = "cluster t.csv --out c.csv --degrees true --bandwidth '50 km'"
+    assert "Found 3 clusters" in run(line)
+    assert "Found 2 clusters" in run(line + " --min-cluster-size 2")
+    assert pd.read_csv("c.csv")["cluster"].tolist()[:5] == [0, 0, 0, 1, 1]
+
+
 def test_plot_keeps_names_as_text():
     Path("t.csv").write_text(Path("t.csv").read_text().replace("x,y", r"$\oops$,y", 1))
     run("fit t.csv --out model --weight w")

@@ -104,6 +104,14 @@ def test_maps_are_not_stretched(ax):
     assert ax.get_aspect() == pytest.approx(0.5, rel=0.01)
 
 
+def test_mean_shift_of_places_is_a_map(ax):
+    plot.model(td.MeanShift("300 km", degrees=True).fit([[10.0, 179], [10, -179]]), ax)
+    ((longitude, latitude),) = ax.collections[-1].get_offsets()
+    assert abs(longitude) == pytest.approx(180, abs=0.01) and latitude == pytest.approx(
+        10, abs=0.01
+    )
+
+
 def posterior(rng, count):
     z = rng.normal(size=(count, 2))
     return np.c_[z[:, 0], 5 + 0.99 * z[:, 0] + 0.14 * z[:, 1], rng.exponential(size=count)]

@@ -146,6 +146,7 @@ def score(**given: Any) -> None:
     "min_bin_freq",
     "min_cluster_size",
     "degrees",
+    "spherical",
     "cluster_all",
     "max_iter",
 )

@@ -45,6 +45,7 @@ ARGUMENT_HELP = {
     "bounds": "Space per column, as [[0,null],[0,1]].",
     "period": "Period per column, as none,360.",
     "degrees": "Places: true reads the columns as latitude, longitude.",
+    "spherical": "Mean shift: true reads the rows as directions, such as unit embeddings.",
     "rtol": "Allowed error in log density.",
     "random_state": "Seed.",
     "bins": "Histogram: a count, one per column, edges, or a rule.",

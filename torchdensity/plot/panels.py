@@ -5,7 +5,7 @@ import math
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import FixedLocator, MaxNLocator, NullFormatter
 
 from torchdensity.plot.style import PLAIN, Array
 
@@ -32,7 +32,15 @@ def make_panels(figure: Figure | None, dim: int, title_lines: int) -> tuple[Figu
         hspace=0.06,
     )
     places = [(row, column) for row in range(dim) for column in range(row + 1)]
-    return figure, {place: figure.add_subplot(spec[place]) for place in places}
+    panels = {place: figure.add_subplot(spec[place]) for place in places}
+    for (row, column), ax in panels.items():
+        outer = {"labelbottom": row == dim - 1, "labelleft": column == 0}
+        ax.tick_params(direction="in", labelsize="small", length=3, **outer)
+        # Names are placed only along the outer edges; finding room for the others takes time.
+        for axis, named in zip((ax.xaxis, ax.yaxis), outer.values(), strict=True):
+            if not named:
+                axis.set_label_coords(0, 0)
+    return figure, panels
 
 
 def _ticks(low: float, high: float) -> tuple[Array, list[str], str]:
@@ -59,14 +67,14 @@ def label_panels(panels: Panels, limits: Array, names: list[str], labels: list[s
     for (row, column), ax in panels.items():
         ax.set_xlim(limits[column])
         ax.set_ylim(*(limits[row] if row != column else (0, 1.08 * max(ax.dataLim.y1, 1e-300))))
-        ax.tick_params(direction="in", labelsize="small", length=3)
         sides = (ax.xaxis, column, row == len(names) - 1), (ax.yaxis, row, column == 0)
         for axis, index, outer in sides:
             ticks, texts, unit = scales[index]
             if axis is ax.yaxis and row == column:
                 axis.set_ticks([])
             elif not outer:
-                axis.set_ticks(ticks, [])
+                axis.set_major_locator(FixedLocator(ticks.tolist()))
+                axis.set_major_formatter(NullFormatter())
             else:
                 crowded = axis is ax.xaxis and sum(map(len, texts)) > 13
                 axis.set_ticks(ticks, texts, rotation=40 * crowded)

@@ -127,10 +127,10 @@ def _draw_pair(
     drawn = np.where(outside(probes, sample.limits[axes]), math.log(2e-12), grid.at(probes))
     levels = levels_holding(drawn, masses)[0]
     if filled:
-        grid.draw(ax, np.append(levels, 1), True, colors=tints(color, len(levels)))
-    grid.draw(
-        ax, levels, False, colors=[color], linewidths=0.7 if filled else 1.2, linestyles="solid"
-    )
+        regions = grid.draw(ax, np.append(levels, 1), True, colors=tints(color, len(levels)))
+        regions.set(edgecolor=color, linewidth=0.6, antialiased=True)
+    else:
+        grid.draw(ax, levels, False, colors=[color], linewidths=1.2, linestyles="solid")
 
 
 @torch.no_grad()
