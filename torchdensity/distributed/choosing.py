@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchdensity._model.parts import Parts
-from torchdensity._selection.auto import choosing
+from torchdensity._selection import auto
 from torchdensity.distributed.peers import Peers
 from torchdensity.estimators.fitted import on_device
 from torchdensity.estimators.kernel_fitting import KernelEstimator, row_state
@@ -61,7 +61,7 @@ def draw_sample(
         if rows is None:
             return None
         shares = masses_of(rows) / total
-        most = choosing.SAMPLE_ROWS
+        most = auto.SAMPLE_ROWS
         chances = (shares * most).clamp_max(1) if whole_rows > most else shares.sign()
         levels = np.random.default_rng([seed, peers.rank]).random(len(chances))
         kept = torch.from_numpy(levels) < chances
@@ -90,7 +90,7 @@ def fit_share(
         each = on_device(1 / sample.chances, device, "sample_weight")
         drawn = drawn._replace(weights=each if drawn.weights is None else each * drawn.weights)
     request, state = model._asked(drawn, len(drawn.data), facts)
-    model._choose(request, state)
+    model._choose(dataclasses.replace(request, whole_rows=sample.whole_rows), state)
     if (choice := model._chosen()) is not None:
         saved = choice.for_size(sample.whole_size).to_state()
         model._commit(device, _choice={"facts": saved[0], "tensors": saved[1]})
