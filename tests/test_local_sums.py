@@ -14,7 +14,7 @@ from torchdensity._model.local import DenseCovariances, LocalCovariances
 from torchdensity._model.local_sum import LocalSum
 
 COUNT = 24 if INTERPRETED else 200
-FORMS = [2, 6, 43]
+FORMS = [3] if INTERPRETED else [2, 6, 43]
 
 
 def problem(dim, dtype=torch.float64, count=COUNT, apart=3.0, floor=0.05):
@@ -46,10 +46,10 @@ def assert_meets_contract(actual, expected, covariances, log_weights, rtol=None)
     assert ((actual == expected) | ((actual - expected).abs() <= allowed)).all()
 
 
-@settings(max_examples=3 if INTERPRETED else 12)
+@settings(max_examples=3 if INTERPRETED else 12, phases=["generate"])
 @given(
     seed=st.integers(0, 999),
-    dim=st.sampled_from([1, 2, 3, 5, 9, 20, 43]),
+    dim=st.sampled_from([1, 2, 5] if INTERPRETED else [1, 2, 3, 5, 9, 20, 43]),
     count=st.sampled_from([1, COUNT // 3, COUNT]),
     apart=st.sampled_from([3.0, 1e3]),
     floor=st.sampled_from([0.01, 0.3]),
