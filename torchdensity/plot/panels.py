@@ -1,6 +1,7 @@
 """The corner plot's triangle of axes, with their ticks and names."""
 
 import math
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -34,7 +35,7 @@ def make_panels(figure: Figure | None, dim: int, title_lines: int) -> tuple[Figu
     places = [(row, column) for row in range(dim) for column in range(row + 1)]
     panels = {place: figure.add_subplot(spec[place]) for place in places}
     for (row, column), ax in panels.items():
-        outer = {"labelbottom": row == dim - 1, "labelleft": column == 0}
+        outer: dict[str, Any] = {"labelbottom": row == dim - 1, "labelleft": column == 0}
         ax.tick_params(direction="in", labelsize="small", length=3, **outer)
         # Names are placed only along the outer edges; finding room for the others takes time.
         for axis, named in zip((ax.xaxis, ax.yaxis), outer.values(), strict=True):
