@@ -12,6 +12,7 @@ from torchdensity.modes.landscape import Climb, Landscape
 from torchdensity.modes.polishing import LEVEL_SLOPE
 
 _BLOCK = 1024
+_FEW_TERMS = 2**17  # are quicker to add up than an index is to build
 _SAME_MODE = 0.5  # in bandwidths
 _RIDGE_REACH = 1.5
 _RIDGE_NEIGHBOURS = 7
@@ -24,6 +25,10 @@ class Modes(NamedTuple):
 
 
 def closest(points: Tensor, centres: Tensor) -> tuple[Tensor, Tensor]:
+    """Each point's distance to the nearest of the centres, and which that is."""
+    few = points.numel() * len(centres) < _FEW_TERMS and points.dtype == torch.float64
+    if few and (backend := choose_backend("modes.{}_small", points, 0)).name == "numba":
+        return backend.loops.closest(points, centres)  # type: ignore[no-any-return]
     distances, rows = Index(centres[None], checked=True).nearest(points, 1)
     return distances[:, 0], rows[:, 0]
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchdensity._engine.numba.lanes import (
     Traced,
+    choose,
     exp,
     lane_sum,
     lanewise,
@@ -218,7 +219,28 @@ def leaders(points: Tensor, radius: float) -> Tensor:
     return torch.from_numpy(found[: _find_leaders(as_array(points), radius, found)])
 
 
+@entry
+def _find_closest(points: Jit, centres: Jit, distances: Jit, rows: Jit) -> None:
+    dim = points.shape[1]
+    for i in range(len(points)):
+        point, least, best = pointer(points, i * dim), math.inf, 0
+        for k in range(len(centres)):
+            centre, r2 = pointer(centres, k * dim), 0.0
+            for d in range(dim):
+                r2 += (point[d] - centre[d]) ** 2
+            best, least = choose(r2 < least, k, best), choose(r2 < least, r2, least)
+        distances[i], rows[i] = math.sqrt(least), best
+
+
+def closest(points: Tensor, centres: Tensor) -> tuple[Tensor, Tensor]:
+    """See ``merging.closest``."""
+    distances, rows = np.empty(len(points)), np.empty(len(points), np.int64)
+    _find_closest(as_array(points), as_array(centres), distances, rows)
+    return torch.from_numpy(distances), torch.from_numpy(rows)
+
+
 def rehearse(dtype: torch.dtype) -> None:
     point = torch.ones(1, 1, dtype=torch.float64)
     climb(Landscape(point, Bandwidth.of(point[0, 0]), GAUSSIAN), point, 1)
     leaders(point, 1.0)
+    closest(point, point)

@@ -22,7 +22,7 @@ from torchdensity.modes.search import SAME_END, Reached, climb_in_full, finish, 
 _FIRST_WAVE = 1024
 _GROWTH = 4
 _JURY = 12
-_FARTHEST_WITNESS = 1.5  # in bandwidths
+_FARTHEST_WITNESS = 2.0  # in bandwidths
 _LONGEST_LEG = 32
 _NEVER = 2**31
 
