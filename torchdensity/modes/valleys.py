@@ -23,6 +23,7 @@ _STANDARD_ERRORS = 1.85
 _STATIONS, _SMOOTHING = np.linspace(0, 1, 11), 0.15
 # Only the near side of a larger cluster is judged, or its bulk would drown the smaller.
 _MOST_UNEVEN = 3
+_POOLED = 0.2  # of the mean variance, added to each column's
 
 
 class _Cluster:
@@ -45,9 +46,16 @@ def _depth(small: _Cluster, large: _Cluster) -> float:
     near = np.einsum("ij,ij->i", offsets, offsets).argsort()
     near = near[: np.searchsorted(large.masses[near].cumsum(), _MOST_UNEVEN * small.mass) + 1]
     line = np.average(offsets[near], 0, large.masses[near])
-    along = np.concatenate([(small.places - start) @ line, offsets[near] @ line])
-    along /= max(line @ line, 1e-300)
+    rows = np.concatenate([small.places - start, offsets[near]])
     masses = np.concatenate([small.masses, large.masses[near]])
+    # A second look stresses the columns in which the two are tight.
+    spread = masses @ np.concatenate([small.places - start, offsets[near] - line]) ** 2
+    views = line, line / (spread + _POOLED * spread.mean() + 1e-30)
+    return max(_dip(rows @ view / max(line @ view, 1e-300), masses) for view in views)
+
+
+def _dip(along: np.ndarray, masses: np.ndarray) -> float:
+    """For rows along a line, on which the two means are at 0 and 1."""
     terms = np.exp(-(((along - _STATIONS[:, None]) / _SMOOTHING) ** 2) / 2) * masses
     heights, deepest = terms.sum(1), 0.0
     for low in range(1, len(heights) - 1):
