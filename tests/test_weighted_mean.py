@@ -96,15 +96,22 @@ def test_sums_means_and_gradients_match_brute_force(backend, dtype, seed, kernel
     torch.manual_seed(seed)
     if dtype == torch.float32 and shape["apart"]:
         shape["m"], shape["n"], shape["classes"] = 70, 131, min(shape["classes"], 1)
+    if backend == "triton" and not torch.cuda.is_available():
+        shape |= {name: min(shape[name], 20 if name in "mn" else 3) for name in ("m", "n", "dim", "classes")}
     check(random_terms(dtype, **shape), kernel, shape["classes"] or 1)
 
 
 @pytest.mark.parametrize(("dim", "classes"), [(2, 0), (2, 2), (16, 0)])
-def test_pruning_changes_nothing(eager_pruning, monkeypatch, dtype, dim, classes):
+def test_pruning_changes_nothing(backend, eager_pruning, monkeypatch, dtype, dim, classes):
+    sizes = (300, 700)
+    if backend == "triton" and not torch.cuda.is_available():
+        if dtype == torch.float64 or dim > 2:
+            pytest.skip("too slow in the interpreter")
+        sizes = (70, 260)
     from torchdensity._engine.torch import mean, sum
 
     monkeypatch.setattr(mean, "_PRUNING", sum._PRUNING)
-    check(random_terms(dtype, 1, 300, 700, dim, 3, classes, True, True, 8.0), classes=classes or 1)
+    check(random_terms(dtype, 1, *sizes, dim, 3, classes, True, True, 8.0), classes=classes or 1)
 
 
 def _inputs(dtype=torch.float64):
