@@ -97,7 +97,10 @@ def test_sums_means_and_gradients_match_brute_force(backend, dtype, seed, kernel
     if dtype == torch.float32 and shape["apart"]:
         shape["m"], shape["n"], shape["classes"] = 70, 131, min(shape["classes"], 1)
     if backend == "triton" and not torch.cuda.is_available():
-        shape |= {name: min(shape[name], 20 if name in "mn" else 3) for name in ("m", "n", "dim", "classes")}
+        shape |= {
+            name: min(shape[name], 20 if name in "mn" else 3)
+            for name in ("m", "n", "dim", "classes")
+        }
     check(random_terms(dtype, **shape), kernel, shape["classes"] or 1)
 
 

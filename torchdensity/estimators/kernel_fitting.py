@@ -17,7 +17,7 @@ from torchdensity._selection.request import Request
 from torchdensity._selection.selection import Selection
 from torchdensity.estimators.base import column_labels, fitting
 from torchdensity.estimators.growth import Appender
-from torchdensity.estimators.kernel_base import KernelModel
+from torchdensity.estimators.guarded_loss import LeaveOneOutLoss
 from torchdensity.estimators.kernel_categories import cross_fitted_scores, resolve_with_categories
 from torchdensity.estimators.kernel_choice import Learned, Resolved, is_auto, resolve, warped
 from torchdensity.estimators.kernel_rows import Rows, group_numbers, read_rows
@@ -52,7 +52,7 @@ def _about(rows: Rows) -> dict[str, Any]:
     return rows._asdict() | {"data": data, "groups": group_numbers(rows.groups)}
 
 
-class KernelEstimator(KernelModel):
+class KernelEstimator(LeaveOneOutLoss):
     """Subclasses say what their settings ask for, and which space they describe."""
 
     progress: bool
