@@ -17,6 +17,7 @@ from benchmarks.datasets import table
 from torchdensity._selection.guards import lattice_step
 
 CONFIG = Path(__file__).parents[2] / "configs" / "benchmarks" / "quality.toml"
+ATOM_JITTER = 0.1  # of the standard deviation, for ties that lie on no lattice
 
 
 class Bench:
@@ -96,9 +97,8 @@ def cut(_):
         x = law.rvs(12_000, random)
         train, test = np.split(x[x[:, 0] > 0], [1000])
         kde = td.KernelDensity(bounds=[(0, None), None]).fit(train)
-        print(
-            f"correlation {correlation}: {np.mean(law.logpdf(test) + np.log(2) - kde.score_samples(test)):.4f}"
-        )
+        divergence = np.mean(law.logpdf(test) + np.log(2) - kde.score_samples(test))
+        print(f"correlation {correlation}: {divergence:.4f}")
 
 
 def read_table(name):
@@ -112,6 +112,13 @@ def read_table(name):
     return table(name)
 
 
+def jittered(x, random):
+    """Without ties, on which any method can gain as many nats as it dares."""
+    x = x + (random.random(x.shape) - 0.5) * [lattice_step(column) for column in x.T]
+    tied = stats.rankdata(x, "max", axis=0) > stats.rankdata(x, "min", axis=0) + 1
+    return x + (random.random(x.shape) - 0.5) * tied * ATOM_JITTER * x.std(0)
+
+
 def tables(bench):
     print("\nHeld-out nats a row; rounding is jittered away, but the last column trains on it\n")
     print(
@@ -122,7 +129,7 @@ def tables(bench):
     for name, most in bench.config["tables"][bench.group].items():
         random = np.random.default_rng(0)
         rounded = random.permutation(np.unique(read_table(name), axis=0))
-        x = rounded + (random.random(rounded.shape) - 0.5) * [lattice_step(c) for c in rounded.T]
+        x = jittered(rounded, random)
         count = min(most, len(x) * 3 // 4)
         train, test = x[:count], x[count : count + bench.config["test_rows"]]
         theirs = bench.peer(

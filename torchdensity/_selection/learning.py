@@ -2,7 +2,6 @@
 
 import functools
 import math
-import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchdensity._model.bandwidth import Bandwidth
-from torchdensity._runtime.progress import ConvergenceWarning, progress_bar
+from torchdensity._runtime.progress import ConvergenceWarning, progress_bar, warn
 from torchdensity._selection.ascent import Array, Ascent
 from torchdensity._selection.likelihood import GuardedLikelihood, Sample, guarded_sample
 from torchdensity._selection.request import Request
@@ -145,7 +144,7 @@ def cross_validated(request: Request, kind: str) -> Selection:
     learned = learn_bandwidth(sample, wide, request.random_state, request.progress)
     if not learned.converged:
         message = "the 'loo' bandwidth had not settled at the step limit; see history_"
-        warnings.warn(message, ConvergenceWarning, stacklevel=6)
+        warn(message, ConvergenceWarning)
 
     path = learned.bandwidths / ratio
     chosen.steps = chosen.bandwidth.expand(len(path), *chosen.bandwidth.shape).clone()

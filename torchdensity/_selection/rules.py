@@ -1,7 +1,6 @@
 """Scott's and Silverman's rules, from moments that can be accumulated batch by batch."""
 
 import math
-import warnings
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchdensity._kernels.formulas import Kernel
+from torchdensity._runtime.progress import warn
 from torchdensity._runtime.tensors import widest_float
 
 _CHUNK_ELEMENTS = 2**19
@@ -155,12 +155,11 @@ def usable_covariance(spread: Spread, dtype: torch.dtype) -> tuple[Tensor, Tenso
 def warn_if_degenerate(axes: list[int]) -> None:
     if axes:
         listed = ", ".join(map(str, axes[:20])) + (", ..." if len(axes) > 20 else "")
-        warnings.warn(
+        warn(
             f"X is degenerate along axes {listed}: they are constant or linearly dependent. "
             "Constant axes get a very narrow bandwidth, and a rule's singular matrix keeps "
             "its diagonal. Drop such columns, or give the bandwidth as a number.",
             DegenerateDataWarning,
-            stacklevel=5,
         )
 
 
@@ -170,7 +169,7 @@ def rule_of_thumb(rule: str, kind: str, spread: Spread, dtype: torch.dtype) -> S
     size, dim = spread.effective_size, len(covariance)
     if size < 1.1:
         message = "one row has nearly all of sample_weight, so a rule's bandwidth means little"
-        warnings.warn(message, DegenerateDataWarning, stacklevel=6)
+        warn(message, DegenerateDataWarning)
     shrink = (size if rule == "scott" else size * (dim + 2) / 4) ** (-2 / (dim + 4))
     if kind == "scalar":
         covariance = covariance[~constant].mean()

@@ -9,7 +9,8 @@ from torchdensity._model.parts import Parts
 from torchdensity._runtime.tensors import widest_float
 from torchdensity._selection.auto.choice import Choice
 from torchdensity._selection.auto.frame import Frame, walls_of
-from torchdensity._selection.auto.kernels import Kernels, Maker
+from torchdensity._selection.auto.kernels import Kernels
+from torchdensity._selection.auto.maker import Maker
 from torchdensity._selection.auto.rows import Rows, box_of, read_rows
 from torchdensity._selection.request import Request
 from torchdensity._selection.rules import kernel_ratio

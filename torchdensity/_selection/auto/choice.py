@@ -10,9 +10,9 @@ from torch import Tensor
 from torchdensity._model.warp import Warp
 from torchdensity._selection.auto.cells import Cells
 from torchdensity._selection.auto.frame import Frame
-from torchdensity._selection.auto.kernels import Smoothing
 from torchdensity._selection.auto.pilot import Gaussians
 from torchdensity._selection.auto.rows import on_host
+from torchdensity._selection.auto.smoothing import Smoothing
 
 _FACTS = ("sizes", "ridge", "cut", "tied", "size", "seed", "guards", "gains")
 
@@ -40,8 +40,11 @@ class Choice:
 
     def for_size(self, size: float) -> "Choice":
         """For that many rows from the same source."""
-        factor, old = (self.size / size) ** (1 / (len(self.frame.varying) + 4)), self.smoothing
-        smoothing = old._replace(width=old.width * factor, floor=old.floor * factor**2)
+        dim = len(self.frame.varying)
+        factor = (self.size / size) ** (1 / (dim + 4))
+        smoothing = self.smoothing.times(factor, dim)._replace(
+            floor=self.smoothing.floor * factor**2
+        )
         return dataclasses.replace(self, smoothing=smoothing, size=size)
 
     def to_state(self) -> tuple[dict[str, object], dict[str, Tensor]]:

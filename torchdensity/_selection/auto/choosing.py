@@ -19,7 +19,6 @@ from torchdensity._runtime.tensors import widest_float
 from torchdensity._selection.auto.cells import Cells, find_cells
 from torchdensity._selection.auto.choice import Choice
 from torchdensity._selection.auto.frame import Frame, fit_frame
-from torchdensity._selection.auto.kernels import Smoothing
 from torchdensity._selection.auto.pilot import SIZES, Ladder
 from torchdensity._selection.auto.rows import (
     Rows,
@@ -30,6 +29,7 @@ from torchdensity._selection.auto.rows import (
     total_size,
 )
 from torchdensity._selection.auto.scoring import Judge
+from torchdensity._selection.auto.smoothing import Smoothing
 from torchdensity._selection.auto.trial import Trial
 from torchdensity._selection.auto.tuning import Options, tune, tune_width
 from torchdensity._selection.auto.warping import fit_warp
@@ -182,7 +182,9 @@ def _retuned(choice: Choice, rows: Rows, request: Request, random: np.random.Gen
     trial = Trial(sample.rows, held_out, choice.frame, request.space, choice.cut, sample.size)
     trial.prepare([choice.pilot] * len(held_out), choice.sizes)
     choice = choice.for_size(sample.rows.size)
-    smoothing = tune_width(trial.score, sample.judge([trial]), choice.smoothing)
+    smoothing = tune_width(
+        trial.score, sample.judge([trial]), choice.smoothing, len(choice.frame.varying)
+    )
     return dataclasses.replace(choice, smoothing=smoothing)
 
 

@@ -14,6 +14,16 @@ from torchdensity._selection.auto.rows import box_of
 from torchdensity._selection.rules import constant_widths, is_constant, no_spread
 
 
+def _warped(values: Tensor, warp: Warp | None) -> Tensor:
+    """A few columns at a time, and only the bent ones, so that a wide table makes no large copies."""
+    if warp is None:
+        return values
+    warped = values.clone()
+    for axes in warp.bent.nonzero()[:, 0].split(max(1, 2**18 // len(values))):
+        warped[:, axes] = warp.select(axes.tolist()).forward(values[:, axes])
+    return warped
+
+
 class Frame(NamedTuple):
     warp: Warp | None
     varying: Tensor  # the columns that are not constant
@@ -25,7 +35,7 @@ class Frame(NamedTuple):
         return len(self.varying) == len(self.centre)
 
     def warped(self, values: Tensor) -> Tensor:
-        return values if self.warp is None else self.warp.forward(values)
+        return _warped(values, self.warp)
 
     def _scaled(self, warped: Tensor) -> Tensor:
         points = (warped - self.centre).div_(self.spread)
@@ -75,7 +85,7 @@ def _opposite_the_emptiest(column: Tensor, period: float) -> float:
 
 def fit_frame(values: Tensor, warp: Warp | None, space: Space, dtype: torch.dtype) -> Frame:
     """From (N, D) rows without strays, which were stored in ``dtype``."""
-    values = values if warp is None else warp.forward(values)
+    values = _warped(values, warp)
     centre = values.median(0).values
     for d, axis in enumerate(space.axes):
         if axis.period is not None:

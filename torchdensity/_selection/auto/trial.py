@@ -9,10 +9,11 @@ from torch import Tensor
 
 from torchdensity._model.space import Space
 from torchdensity._selection.auto.frame import Frame, walls_of
-from torchdensity._selection.auto.kernels import Maker, Smoothing
+from torchdensity._selection.auto.maker import Maker
 from torchdensity._selection.auto.pilot import Gaussians, Ladder, joined
 from torchdensity._selection.auto.rows import Rows
 from torchdensity._selection.auto.scoring import Judge, log_density
+from torchdensity._selection.auto.smoothing import Smoothing
 
 _RIDGES = (1.0, 0.3, 0.1, 0.03, 0.01, 1e-3, 1e-4, 0.0)
 _LEAST_SHARE = 0.1

@@ -7,14 +7,12 @@ import torch
 from torch import Tensor
 
 from torchdensity._model.local import DENSE_DIMENSIONS
-from torchdensity._selection.auto.kernels import Smoothing
 from torchdensity._selection.auto.scoring import Judge
+from torchdensity._selection.auto.smoothing import Smoothing
 from torchdensity._selection.auto.trial import Trial
 
 Score = Callable[[Smoothing], Tensor]
 
-# At 1 the kernels of a component coincide, and the rows would no longer show.
-_WIDEST, _WIDEST_UNPULLED = 0.95, 4.0
 _STRIDE, _MOST_STRIDES = 0.7, 24
 # The standard errors by which a narrower kernel, a richer type and a second layer must win.
 _NARROWER, _NARROWER_EACH, _RICHER, _SECOND_LAYER = 0.55, 0.2, 0.5, 1.5
@@ -32,16 +30,17 @@ class Options(NamedTuple):
     pulls: list[float]
 
 
-def tune_width(score: Score, judge: Judge, start: Smoothing) -> Smoothing:
+def tune_width(score: Score, judge: Judge, start: Smoothing, dim: int) -> Smoothing:
     """The widest kernel that is about as good as the best one near ``start``.
 
     Fine detail shows only past a stretch where the width hardly matters, so the search goes on
     until the score has clearly fallen.
     """
-    widest = _WIDEST if start.pull else _WIDEST_UNPULLED
+
+    stride = _STRIDE if dim <= 12 else _STRIDE**2
 
     def at(strides: int) -> Smoothing:
-        return start._replace(width=min(start.width * _STRIDE**strides, widest))
+        return start.times(stride**strides, dim) if strides else start
 
     best = last = 0
     while last < _MOST_STRIDES and not judge.wins(score(at(best)), score(at(last)), _FALLEN):
@@ -70,15 +69,18 @@ def _tune_neighbours(trial: Trial, judge: Judge, base: Smoothing) -> tuple[Smoot
         shares, scores = judge.blend(torch.stack([first, trial.score(layer)]), 0.1)
         return shares[1], scores
 
-    count = min(min(dim + 16, _LOW_RANK), most)
+    count = min(dim + 16, _LOW_RANK, most)
     best = base._replace(share=1.0, neighbours=count, spread=0.9, floor=0.15, shrink=0.6)
-    moves = {"floor": (2.0, 1e-3, 2.0), "spread": (1.4, 0.1, 4.0), "shrink": (1.28, 0.1, 1.0)}
+    moves = [("floor", 2.0, 1e-3, 2.0), ("spread", 1.4, 0.1, 4.0), ("shrink", 1.28, 0.1, 1.0)]
     if dense:
-        moves = {"neighbours": (2.0, min(5, most), min(128, most))} | moves
+        moves.insert(0, ("neighbours", 2.0, min(5, most), min(128, most)))
+    else:
+        # The floor sets most of the directions, so the score peaks sharply in it.
+        best = best._replace(floor=0.4)
+        moves += [("floor", 1.4, 1e-3, 2.0), ("floor", 1.18, 1e-3, 2.0)]
     value = judge.mean(together(best)[1])
-    # In many dimensions the first guess can be far out, but not so far as to lose by this much.
-    if value > judge.mean(first) + (_WORTH_TUNING if dense else -dim / 4):
-        for name, (factor, low, high) in moves.items():
+    if not dense or value > judge.mean(first) + _WORTH_TUNING:
+        for name, factor, low, high in moves:
             for step in (1 / factor, factor):
                 start = best
                 while low <= (moved := getattr(best, name) * step) <= high:
@@ -97,18 +99,19 @@ def tune(
 ) -> tuple[Smoothing, dict[str, float]]:
     """A richer option is taken only if it wins by more than the noise. Also returns the gains."""
     gains: dict[str, float] = {}
-    one_shape = trial.sizes == [1]
+    one_shape, dim = trial.sizes == [1], len(trial.frame.varying)
 
     def tuned(start: Smoothing) -> Smoothing:
         on_step()
-        return tune_width(trial.score, judge, start)
+        return tune_width(trial.score, judge, start, dim)
 
     def contest(name: str, simple: Smoothing, rich: Smoothing) -> Smoothing:
         gains[name] = judge.gain(trial.score(rich), trial.score(simple))[0]
         return rich if judge.wins(trial.score(rich), trial.score(simple), _RICHER) else simple
 
     kinds = [kind for kind in options.kinds if kind != "local" or not one_shape] or ["local"]
-    best = tuned(Smoothing(kinds[-1], options.adaptive[-1], _WIDEST, options.pulls[-1]))
+    best = Smoothing(kinds[-1], options.adaptive[-1], 1.0, options.pulls[-1])
+    best = tuned(best._replace(width=min(best.widest(dim), 1.0)))
     if one_shape and trial.ridge == 1 and "diagonal" in kinds and best.kind == "full":
         best, kinds = best._replace(kind="diagonal"), kinds[:-1]
     for kind in reversed(kinds[:-1]):
@@ -123,15 +126,15 @@ def tune(
         best = fixed if one_shape else contest("adaptive", tuned(fixed), best)
     if len(options.pulls) > 1:
         best = contest("shrinking", tuned(best._replace(pull=0.0)), best)
-    if "local" in options.kinds and len(trial.frame.varying) > 1 and trial.size >= 20:
+    if "local" in options.kinds and dim > 1 and trial.size >= 20:
         on_step()
         local = best._replace(kind="local", adaptive=True)
-        both, scores = _tune_neighbours(
-            trial, judge, best if len(trial.frame.varying) > DENSE_DIMENSIONS else local
-        )
+        both, scores = _tune_neighbours(trial, judge, best if dim > DENSE_DIMENSIONS else local)
         both = both._replace(kind="local", adaptive=True)
         gains["neighbours"] = judge.gain(scores, trial.score(best))[0]
-        worthwhile = both.share > 0 and gains["neighbours"] > _WORTH_A_LAYER
+        # Each wall also adds a little error to the normaliser.
+        walls = 0 if trial.box is None else len(trial.box.walled)
+        worthwhile = both.share > 0 and gains["neighbours"] > _WORTH_A_LAYER * (1 + walls / 2)
         if worthwhile and judge.wins(scores, trial.score(best), _SECOND_LAYER):
             best = both
     return best._replace(adaptive=best.adaptive or best.kind == "local"), gains
