@@ -12,6 +12,7 @@ from torchdensity.plot.densities import cells, curve, learning_curve, scatter
 from torchdensity.plot.groups import decision_regions, mean_shift
 from torchdensity.plot.predictions import outliers, regression
 from torchdensity.plot.regions import contours
+from torchdensity.plot.style import name_lines
 from torchdensity.plot.triangle import corner
 from torchdensity.plot.view import View, require
 
@@ -38,6 +39,7 @@ def _together(densities: Mapping[Any, Any], ax: Axes | None) -> Axes:
     for name, density in densities.items():
         if dims == {1}:
             ax = curve(density, ax, data=None, label=str(name))
+            name_lines(ax)
         else:
             ax = contours(density, ax, masses=(0.5, 0.9), data=False, filled=False, label=str(name))
     assert ax is not None

@@ -16,7 +16,6 @@ from torchdensity.plot.style import (
     as_float64,
     dot_area,
     labelled_axes,
-    name_lines,
     plain_legend,
     plain_log_ticks,
 )
@@ -97,8 +96,6 @@ def curve(
     elif data == "rug":
         view.mark_data(ax)
     (line,) = ax.plot(x, y, **style)
-    if "label" in style:
-        name_lines(ax)
     # Unlike set_ylim, this leaves room to grow for a taller curve drawn later.
     line.sticky_edges.y.append(0)
     ax.update_datalim([(x[0], 0)])
