@@ -38,7 +38,7 @@ def test_steps_equal_brute_force(backend, dtype, kind):
     )
 
 
-@pytest.mark.parametrize("kernel", ["gaussian", "triweight"])
+@pytest.mark.parametrize("kernel", ["gaussian", "flat", "biweight", "triweight", "logistic"])
 def test_the_functional_form_is_batched_and_differentiable(kernel):
     def shifted(seeds, data, bandwidth, weights):
         return mean_shift(
@@ -54,6 +54,18 @@ def test_the_functional_form_is_batched_and_differentiable(kernel):
     )
     assert torch.autograd.gradcheck(shifted, inputs)
     assert torch.autograd.gradgradcheck(shifted, inputs, fast_mode=True)
+
+
+@pytest.mark.parametrize("kind", ["diagonal", "full"])
+def test_steps_and_gradients_hold_for_distant_clusters(kind):
+    data = torch.randn(40, 2) + 300 * (torch.arange(40) % 2)[:, None]
+    bandwidth, results = random_bandwidth(kind, 2, 1.0), []
+    for dtype in (torch.float32, torch.float64):
+        given = data.to(dtype, copy=True).requires_grad_()
+        moved = mean_shift(given, given, bandwidth, steps=1)
+        results.append(torch.autograd.grad(moved[:, 0].sum(), given)[0].double())
+        assert (wide(moved) - brute_force_step(data, data, bandwidth)).abs().max() < 1e-4
+    torch.testing.assert_close(*results, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize(

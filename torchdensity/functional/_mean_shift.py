@@ -9,6 +9,7 @@ from torchdensity._model.mixture import batched_mixture
 from torchdensity._runtime.arguments import check_count, per_point, point_sets
 from torchdensity._runtime.masks import fill_masked, masked_weights, read_mask, without_padding
 from torchdensity.modes.landscape import climbable_kernel
+from torchdensity.modes.stepping import take_steps
 
 
 def mean_shift(
@@ -25,7 +26,7 @@ def mean_shift(
 ) -> Tensor:
     """The seeds (..., M, D) after a fixed number of mean-shift steps over ``data`` (..., N, D).
 
-    Differentiable in the seeds, data, bandwidth and weights, without storing the pairs. A seed with
+    Differentiable in the seeds, data, bandwidth and positive weights, without storing pairs. A seed with
     no data in its window stays where it is. For padded batches, ``mask`` (..., N) and ``query_mask``
     (..., M) are True for the real rows of the data and of the seeds; a masked seed's result is 0.
 
@@ -44,10 +45,8 @@ def mean_shift(
     mixture, batch = batched_mixture(
         seeds, data, bandwidth, climbable_kernel(kernel), weights, bandwidth_type
     )
-    points = batch.fold_queries(seeds, 1)
-    for _ in range(check_count(steps, "steps", least=0) if points.numel() else 0):
-        points = points + mixture.bandwidth.unwhiten(mixture.shift(points))
-    points = batch.unfold(points)
+    points, steps = batch.fold_queries(seeds, 1), check_count(steps, "steps", least=0)
+    points = batch.unfold(take_steps(mixture, points, steps) if points.numel() else points)
     return fill_masked(
         points if mask is None else seeds.where(empty[..., None], points), query_mask, 1
     )
