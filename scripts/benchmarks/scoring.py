@@ -114,7 +114,7 @@ def score(
     def scikit_learn():
         from sklearn.neighbors import KernelDensity
 
-        model = KernelDensity("scott", kernel=kernel, rtol=CONTRACT[x.dtype][0])
+        model = KernelDensity(kernel=kernel, rtol=CONTRACT[x.dtype][0])
         return in_library(
             lambda: model.fit(arrays[0] / arrays[2]),
             lambda model, rows: model.score_samples(arrays[1][:rows] / arrays[2]),

@@ -70,7 +70,7 @@ def load(device, data, dim, n, dtype="float64"):
     """From a file in the page cache."""
     x, folder = _array(data, n, dim, dtype), tempfile.TemporaryDirectory()
     td.save(td.KernelDensity(0.5).fit(x), Path(folder.name, "ours"))
-    Path(folder.name, "theirs").write_bytes(pickle.dumps(neighbors.KernelDensity("scott").fit(x)))
+    Path(folder.name, "theirs").write_bytes(pickle.dumps(neighbors.KernelDensity().fit(x)))
 
     def unpickle():
         with Path(folder.name, "theirs").open("rb") as file:
