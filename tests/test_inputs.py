@@ -23,6 +23,7 @@ from hypothesis import strategies as st
 import torchdensity as td
 from torchdensity._runtime.categorical import as_codes, from_codes
 from torchdensity._runtime.masks import read_mask, without_padding
+from torchdensity._runtime.tables import per_column
 from torchdensity._runtime.tensors import as_float_tensor
 from torchdensity.estimators import classifier
 from torchdensity.estimators.base import Estimator
@@ -329,3 +330,13 @@ def test_a_category_survives_a_change_of_float_type():
     X = pd.DataFrame({"x": [0.0, 0.0], "code": [3000, 3001]})
     regressor = td.KernelRegressor([1.0, 1e-6], categorical=["code"]).fit(X, [0.0, 1.0]).half()
     np.testing.assert_allclose(regressor.predict(X), [0, 1], atol=1e-3)
+
+
+def test_settings_for_each_column_match_by_label():
+    table = pd.DataFrame({"a": A, "b": B})
+    bins, limits = pd.Series({"b": 4, "a": 3}), pd.Series({"b": (0, 40), "a": (0, 3)})
+    model = td.HistogramDensity(bins, limits).fit(table)
+    assert [edges.tolist() for edges in model.edges_] == [[0, 1, 2, 3], [0, 10, 20, 30, 40]]
+    assert td.functional.soft_histogram(table, bins, limits).shape == (3, 4)
+    assert td.HistogramDensity(table["a"].quantile([0, 0.5, 1])).fit(table[["a"]]).n_bins_ == (2,)
+    assert per_column(table[["b", "a"]].cov(), ["a", "b"], "bandwidth").equals(table.cov())

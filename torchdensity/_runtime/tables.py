@@ -147,3 +147,21 @@ def by_label(values: Any, wanted: Labels | None, name: str) -> Any:
         order = positions(values.index.tolist(), wanted, name)
         return values if order is None else values.iloc[order]
     return values
+
+
+def labels_of(data: Any) -> list[Any] | None:
+    """A table's labels; None for anything else."""
+    table = as_table(data, "data")
+    return None if table is None else table.labels
+
+
+def per_column(setting: Any, labels: Labels | None, name: str) -> Any:
+    """A setting in the order of the data's ``labels``, if it is a pandas Series or a covariance table."""
+    if labels is None or not hasattr(type(setting), "iloc"):
+        return setting
+    # One whose labels are all foreign, such as a Series of quantiles, is a plain list.
+    axes = [axis.tolist() for axis in setting.axes]
+    if not any(label in axis for axis in axes for label in labels) or _only_numbered(axes[0]):
+        return setting
+    orders = [positions(axis, labels, name) for axis in axes]
+    return setting.iloc[tuple(slice(None) if order is None else order for order in orders)]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchdensity._runtime.arguments import as_generator
+from torchdensity._runtime.tables import per_column
 from torchdensity._runtime.tensors import cast, check_points, check_weights, widest_float
 from torchdensity.binning.axes import Axis, all_edges, describe, from_description, union
 from torchdensity.binning.grid import Grid, extremes
@@ -116,7 +117,10 @@ class HistogramDensity(DensityEstimator):
     def _start(self, X: Any, sample_weight: Any, streaming: bool) -> Self:
         points, facts = self._training_points(X, appending=False)
         weights, counted = _weigh(points, sample_weight, allow_all_zero=False)
-        grid = fitted_grid(self.bins, self.range, counted, streaming)
+        bins, limits = self.bins, self.range
+        if (labels := column_labels(facts)) is not None:
+            bins, limits = per_column(bins, labels, "bins"), per_column(limits, labels, "range")
+        grid = fitted_grid(bins, limits, counted, streaming)
         tally, outside = tally_points(grid, points, weights)
         _report_outside(outside, points, weights, stacklevel=5)
         self._keep(tally.stored(), outside, points.dtype, **facts)

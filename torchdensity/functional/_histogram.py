@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from torchdensity._runtime.arguments import Batch, per_point, point_set
 from torchdensity._runtime.masks import masked_weights, read_mask, without_padding
+from torchdensity._runtime.tables import labels_of, per_column
 from torchdensity._runtime.tensors import as_float_tensor, check_weights, widest_float
 from torchdensity._runtime.upstream import is_transformed
 from torchdensity.binning.axes import all_edges
@@ -100,6 +101,9 @@ def soft_histogram(
     >>> soft_histogram(torch.tensor([[0.0], [1.25], [3.0]]), 3, (0, 3))
     tensor([1.2500, 0.7500, 1.0000])
     """
+    if (labels := labels_of(data)) is not None:
+        bins, range = per_column(bins, labels, "bins"), per_column(range, labels, "range")
+        bandwidth = per_column(bandwidth, labels, "bandwidth")
     data = point_set(data, "data")
     real, (count, dim) = read_mask(mask, data), data.shape[-2:]
     weights = masked_weights(per_point(weights, "weights", data), real, data.dtype)
