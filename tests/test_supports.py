@@ -10,6 +10,7 @@ from brute_force import KERNELS, assert_meets_contract, log_density, wide
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import integrate, optimize, stats
+from stand_in import stand_in
 
 import torchdensity as td
 
@@ -187,3 +188,24 @@ def test_importance_weights_suit_adaptive_scales():
     )
     middles = (torch.arange(60, dtype=torch.float64) + 0.5) / 60
     assert kde(torch.cartesian_prod(middles, middles)).exp().mean() == pytest.approx(1, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    "support",
+    [
+        {"bounds": [(0, None), None]},
+        {"bounds": [(0, 1), (0, 1)]},
+        {"bounds": [(0, 1), None], "period": [None, 1]},
+    ],
+)
+@pytest.mark.parametrize("width", [0.03, 0.2])
+def test_on_a_device_a_small_call_takes_every_image_at_once(support, width, monkeypatch):
+    model = td.KernelDensity(width, **support).fit(torch.rand(50, 2).square())
+    query = torch.cat(
+        [3 * torch.rand(40, 2) - 1, torch.tensor([[0, 1], [math.nan, 0], [0, math.inf]])]
+    )
+    expected = model(query)
+    monkeypatch.delattr("torchdensity._model.folded.FoldedMixture._images")
+    with stand_in() as mode:
+        actual = model.to(mode.device)(query.to(mode.device)).cpu()
+    torch.testing.assert_close(actual, expected, atol=2e-4, rtol=2e-5, equal_nan=True)

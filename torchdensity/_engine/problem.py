@@ -14,6 +14,10 @@ from torchdensity._kernels.formulas import GAUSSIAN, Kernel
 # The accuracy contract: error in log density <= TOLERANCE + TAIL_TOLERANCE * nats below the peak.
 TOLERANCE = {torch.float32: 1e-4, torch.float64: 1e-10}
 TAIL_TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-12}
+# The shares of it that each shortcut may spend; what they leave over is for rounding.
+DROPPED_TERMS = 0.3  # by pruning or the screen; a lattice or strips spend this share instead
+PRODUCT_DISTANCES = 0.6
+DROPPED_IMAGES = 1 / 30
 
 
 # Each user of a store knows the type of what it keeps there.
@@ -106,7 +110,7 @@ class Problem:
     @property
     def prunable_share(self) -> float:
         """The share of a query's sum that pruning may drop; far terms weigh more in moments."""
-        share = min(self.tolerance, 0.5) * 0.3
+        share = min(self.tolerance, 0.5) * DROPPED_TERMS
         return share if self.moments == Moments.NONE else min(share, 3e-5) / 4
 
     def trust(self, roundoff: float) -> Trust | None:
@@ -118,9 +122,9 @@ class Problem:
         kernel = self.kernel
         if kernel.max_norm or not kernel.built_in or (kernel.compact and self.stretched):
             return None
-        relative = 0.6 * TAIL_TOLERANCE[self.dtype]
+        relative = PRODUCT_DISTANCES * TAIL_TOLERANCE[self.dtype]
         if kernel is GAUSSIAN:
-            absolute = 0.0 if self.stretched else 0.6 * min(self.tolerance, 1e-4)
+            absolute = 0.0 if self.stretched else PRODUCT_DISTANCES * min(self.tolerance, 1e-4)
             return Trust(roundoff / relative, absolute / relative, -math.inf)
         if not kernel.compact:
             return Trust(roundoff / relative, 0.0, 0.0)

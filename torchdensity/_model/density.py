@@ -86,6 +86,9 @@ class Density:
             for v in (parts.weights, parts.scales)
         )
         self.walls = warped_walls(space, warp, parts.centres) if space.bounded else None
+        self._ends = (
+            space.ends(parts.centres.new_empty(0, dtype=self.dtype)) if space.bounded else ()
+        )
         if parts.cut:
             inner = Space(tuple(Axis(period=a.period) for a in space.axes)).select(
                 range(len(space.axes))
@@ -151,7 +154,7 @@ class Density:
             return mixture.log_prob(query, exclude)
         points, outside = query, None
         if self.walls is not None:
-            outside = self.space.outside(query)
+            outside = ((query < self._ends[0]) | (query > self._ends[1])).any(2)
         if self.warp is not None:
             # A row that is not finite keeps its NaN or -inf, but takes no part in the arithmetic.
             unusable = ~query.isfinite()

@@ -1,20 +1,23 @@
 """The kernel density on bounded and periodic axes."""
 
+import functools
+import itertools
 import math
 from collections.abc import Iterator
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from torchdensity._engine.columns import FIRST, LOG_UNIT, TOTAL
-from torchdensity._engine.problem import TOLERANCE, safe_range
+from torchdensity._engine.problem import DROPPED_IMAGES, TOLERANCE, safe_range
 from torchdensity._engine.reference import Reference
 from torchdensity._kernels.formulas import GAUSSIAN, Kernel
 from torchdensity._kernels.lookup import named_kernel
 from torchdensity._model.bandwidth import Bandwidth
 from torchdensity._model.mixture import Mixture, log_of_sum
-from torchdensity._model.space import FREE, Images, Space, reach_for_depth
+from torchdensity._model.space import FREE, Axis, Images, Space, reach_for_depth
+from torchdensity._runtime.tensors import cast
 
 
 def check_supported(space: Space, kernel: Kernel, matrix: bool, data: Tensor) -> None:
@@ -25,6 +28,17 @@ def check_supported(space: Space, kernel: Kernel, matrix: bool, data: Tensor) ->
     if (outside := space.outside(data)).any():
         row = int(outside.nonzero()[0])
         raise ValueError(f"X lies outside the bounds in row {row}: {data[row].tolist()}")
+
+
+_MOST_FIXED_IMAGES, _MOST_FIXED_PAIRS = 125, 2**30
+
+
+class _EveryImage(NamedTuple):
+    signs: Tensor  # (images, D)
+    shifts: Tensor
+    low: Tensor  # (D,): the bounds
+    high: Tensor
+    log_normaliser: Tensor
 
 
 class FoldedMixture(Mixture):
@@ -61,6 +75,7 @@ class FoldedMixture(Mixture):
 
     def _changed(self, **attributes: object) -> Self:
         other = super()._changed(**attributes)
+        other.__dict__.pop("_every_image", None)
         other._measure_kernels()
         return other
 
@@ -86,17 +101,60 @@ class FoldedMixture(Mixture):
         wide = query[0].to(self.start.dtype)
         if not self.space.periodic:
             return wide, False
-        periodic = Space(
-            tuple(axis._replace(low=-math.inf, high=math.inf) for axis in self.space.axes)
-        )
-        folded = periodic.fold(wide, self.window)
+        folded = self._unwrapped(wide)
         return folded, not torch.equal(folded, wide)
+
+    def _unwrapped(self, points: Tensor) -> Tensor:
+        periodic = Space(tuple(Axis(period=axis.period) for axis in self.space.axes))
+        return periodic.fold(cast(points, self.wide), self.window)
+
+    def _margin(self, lengths: Tensor) -> float:
+        """In nats. Wide kernels have many images of like size, and all those left out must not matter."""
+        many = float((self.widest / lengths).log1p().sum())
+        return many - math.log(DROPPED_IMAGES * self.tolerance)
+
+    @functools.cached_property
+    def _every_image(self) -> _EveryImage | None:
+        """Those that can matter to any query, if they are few."""
+        if self.kernel != "gaussian" or self.bandwidth.is_matrix:
+            return None
+        lengths = self.start.new_tensor([axis.length for axis in self.axes])
+        limits = ((lengths / self.narrowest).square() + 2 * self._margin(lengths)).sqrt()
+        maps = [
+            axis.maps(r) for axis, r in zip(self.axes, (limits * self.widest).tolist(), strict=True)
+        ]
+        if math.prod(map(len, maps)) > _MOST_FIXED_IMAGES:
+            return None
+        signs, shifts = self.start.new_tensor(list(itertools.product(*maps))).unbind(2)
+        low, high = self.space.ends(self.centres, self.box)
+        return _EveryImage(
+            signs,
+            shifts,
+            low,
+            high,
+            cast(self.log_normaliser_for(self.log_total()), self._moved.centres.dtype),
+        )
+
+    def log_prob(self, query: Tensor, exclude: Tensor | None = None) -> Tensor:
+        recording = torch.is_grad_enabled() and (query.requires_grad or self.metric.requires_grad)
+        # Finding the images that matter stalls an accelerator, which costs more than a small job does.
+        if not (query.is_cpu or recording or exclude is not None) and (images := self._every_image):
+            count, (_, queries, dim) = len(images.signs), query.shape
+            if count * queries * self.centres.shape[1] <= _MOST_FIXED_PAIRS:
+                points = self._unwrapped(query[0]) if self.space.periodic else query[0]
+                points = torch.addcmul(images.shifts, images.signs, points[:, None])
+                sums = self._moved.log_sum(
+                    cast(points, self._moved.centres.dtype).reshape(1, -1, dim)
+                )
+                value = sums.reshape(1, queries, count).logsumexp(2) - images.log_normaliser
+                outside = ((query < images.low) | (query > images.high) | query.isinf()).any(2)
+                return cast(value, query.dtype).masked_fill_(outside, -math.inf)
+        return super().log_prob(query, exclude)
 
     def _images(self, query: Tensor, log_sum: Tensor) -> Iterator[Images]:
         kernel, dim = named_kernel(self.kernel), query.shape[1]
         lengths = query.new_tensor([axis.length for axis in self.space.axes])
-        # Wide kernels have many images of like size, and all those left out must not matter together.
-        margin = math.log(30 / self.tolerance) + float((self.widest / lengths).log1p().sum())
+        margin = self._margin(lengths)
         peak = (
             math.log(self.centres.shape[1])
             if self.weights is None
@@ -145,7 +203,8 @@ class FoldedMixture(Mixture):
                 log_of_sum((total - unit).exp().index_add(0, owner, (more - unit[owner]).exp()))
                 + unit
             )
-        return total.masked_fill(self.space.outside(query[0], self.box), -math.inf)[None]
+        outside = self.space.outside(query[0], self.box) | query[0].isinf().any(1)
+        return total.masked_fill(outside, -math.inf)[None]
 
     def local_sums(self, query: Tensor) -> Tensor:
         principal, plain = self._principal(query)[0], self._moved

@@ -103,7 +103,11 @@ class Space(NamedTuple):
         }
 
     def outside(self, points: Tensor, box: Tensor | None = None) -> Tensor:
-        """The bounds are rounded as the points were, so that a point on a bound is inside.
+        low, high = self.ends(points, box)
+        return ((points < low) | (points > high)).any(-1)
+
+    def ends(self, points: Tensor, box: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The bounds, rounded as the points were, so that a point on a bound is inside.
 
         The data's ``box`` is inside too: widening its type can carry a row just past a bound.
         """
@@ -111,7 +115,7 @@ class Space(NamedTuple):
         if box is not None:
             least, most = box.to(points.dtype)
             low, high = low.minimum(least), high.maximum(most)
-        return ((points < low) | (points > high)).any(-1)
+        return low, high
 
     def fold(self, points: Tensor, start: Tensor) -> Tensor:
         if not self.axes:

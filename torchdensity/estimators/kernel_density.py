@@ -11,7 +11,7 @@ from torchdensity._model.categorical_density import STAND_IN_WIDTH
 from torchdensity._model.categories import Columns
 from torchdensity._model.folded import check_supported
 from torchdensity._model.space import Space, read_space
-from torchdensity._runtime.tables import as_table, by_label
+from torchdensity._runtime.tables import as_table, per_column
 from torchdensity._selection.request import Request
 from torchdensity.estimators.base import column_labels
 from torchdensity.estimators.kernel_categories import split_bandwidth
@@ -108,7 +108,7 @@ class KernelDensity(Questions):
         bandwidth, bounds, period = self.bandwidth, self.bounds, self.period
         if (labels := column_labels(facts)) is not None:
             bandwidth, bounds, period = (
-                by_label(getattr(self, name), labels, name)
+                per_column(getattr(self, name), labels, name)
                 for name in ("bandwidth", "bounds", "period")
             )
         kernel, space = find_kernel(self.kernel), read_space(bounds, period, new.shape[1])

@@ -241,7 +241,13 @@ class KernelEstimator(LeaveOneOutLoss):
             if groups is None:
                 return self.loo_log_prob()
             points = cast(self.data_, density.dtype)
-            return density.grouped(groups).log_prob(points[None], groups[None])[0]
+            shared = groups.bincount()[groups] > 1
+            shared = shared if rows.counts is None else shared | (rows.counts > 1)
+            # Leaving single rows out is the quicker pass, and a few stray copies need not slow it.
+            if 2 * int(shared.sum()) > len(shared):
+                return density.grouped(groups).log_prob(points[None], groups[None])[0]
+            together = density.grouped(groups).log_prob(points[None, shared], groups[None, shared])
+            return self.loo_log_prob().index_put((shared,), together[0])
         about = _about(rows) | {"groups": groups, "space": self._space()}
         request = Request(self._rule, "full", find_kernel(self._kernel), **about)
         if choice is not None:
@@ -256,7 +262,7 @@ class KernelEstimator(LeaveOneOutLoss):
     def summary(self) -> str:
         """What was chosen and, under "auto", what each choice gained on held-out rows."""
         self._require_fitted()
-        rows, dim = self.data_.shape
+        rows, dim = len(self.data_), self.n_features_in_
         head = f"{type(self).__name__} of {rows:,} rows and {dim} column{'s' * (dim > 1)}"
         names, columns, smoothing = column_labels(self.__dict__), self._columns(), []
         if (shares := self.smoothing_) is not None:

@@ -106,6 +106,15 @@ class SphericalKernelDensity(KernelEstimator):
             "_kernel": "gaussian"
         }
 
+    def summary(self) -> str:
+        width, rule = float(self.bandwidth_.detach()), self._rule or "given"
+        on_earth = f", or {width * _EARTH_METRES / 1e3:.3g} km on the Earth" * self._degrees
+        return (
+            f"SphericalKernelDensity of {len(self.data_):,} rows\n"
+            f"{'bandwidth':16}{width:.3g} radians{on_earth} ({rule})\n"
+            f"{'guards':16}{', '.join(self.guards_) or 'none'}"
+        )
+
     def _is_directional(self) -> bool:
         return True
 

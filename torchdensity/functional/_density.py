@@ -6,8 +6,9 @@ from torch import Tensor
 
 from torchdensity._kernels.lookup import KernelLike
 from torchdensity._model.mixture import batched_mixture
-from torchdensity._runtime.arguments import per_point, point_sets, query_rows
+from torchdensity._runtime.arguments import ARRAYS, per_point, point_sets, query_rows
 from torchdensity._runtime.masks import fill_masked, masked_weights, read_mask, without_padding
+from torchdensity._runtime.tables import labels_of, per_column
 
 
 def kde_log_prob(
@@ -48,6 +49,8 @@ def kde_log_prob(
     >>> kde_log_prob(torch.tensor([[2.0]]), torch.tensor([[0.0], [1.0], [3.0]]), 1.0)
     tensor([-1.7186])
     """
+    if not isinstance(data, ARRAYS):
+        bandwidth = per_column(bandwidth, labels_of(data), "bandwidth")
     query, data = point_sets(query, data)
     mask, query_mask = read_mask(mask, data), read_mask(query_mask, query, "query_mask")
     if mask is not None:
