@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from stand_in import stand_in
 
 from torchdensity.estimators.histogram import HistogramDensity
 
@@ -142,3 +143,16 @@ def test_a_refused_merge_names_the_cause_and_changes_nothing():
         with pytest.raises((ValueError, TypeError), match=cause):
             model.merge(other)
     assert model.counts_.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("kind", ["xpu", "mps"])
+@pytest.mark.parametrize("settings", [(10, (0, 1)), (10, None), ([0, 0.1, 0.7, 1], None)])
+def test_a_batch_on_a_device_takes_few_launches_and_one_wait(kind, settings):
+    X = torch.cat([torch.rand(200, 3), torch.arange(11.0)[:, None].expand(11, 3) / 10])
+    expected = HistogramDensity(*settings).fit(X).partial_fit(X).counts_
+    with stand_in(kind) as mode:
+        model = HistogramDensity(*settings).fit(batch := X.to(mode.device))
+        with mode.counting() as costs:
+            model.partial_fit(batch)
+        assert torch.equal(model.counts_.cpu(), expected) and model.n_outside_ == 0
+    assert len(costs.launches) <= 15 and len(costs.stalls) <= 1, costs

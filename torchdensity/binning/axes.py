@@ -67,12 +67,18 @@ class EvenAxis:
                 f"{self.width:g}; give a range, so that such rows count as outside"
             )
         first, last = min(self._bin_of(low), 0), max(self._bin_of(high), self.count - 1)
+        if last - first + 1 == self.count:
+            return self
         return replace(self, first=self.first + first, count=last - first + 1)
 
     def _bin_of(self, value: float) -> int:
         guess = math.floor((value - self.origin) / self.width) - self.first
-        below, above = self.thresholds(torch.tensor([guess, guess + 1], device="cpu")).tolist()
-        return guess - (value < below) + (value >= above)
+        return guess - (value < self._threshold(guess)) + (value >= self._threshold(guess + 1))
+
+    def _threshold(self, number: int) -> float:
+        if (step := number + self.first) == self.closed_at:
+            return math.nextafter(self.closed_edge, math.inf)
+        return step * self.width + self.origin
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,6 +134,11 @@ class Axes(tuple[Axis, ...]):
         return math.prod(axis.count for axis in self)
 
     table = functools.cached_property(as_table)
+
+    @functools.cached_property
+    def searchable(self) -> dict[tuple[torch.device, torch.dtype], tuple[Tensor, Tensor]]:
+        """What the torch loops have prepared for each device and type."""
+        return {}
 
 
 def all_edges(axis: Axis, device: torch.device | str = "cpu") -> Tensor:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from types import ModuleType
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +14,9 @@ from torchdensity._runtime.tensors import check_points
 from torchdensity._runtime.upstream import is_transformed
 from torchdensity.binning import torch_loops as torch_bins
 from torchdensity.binning.axes import Axes, Axis
+
+# Left where it was computed, since reading it from a device makes the host wait.
+Scalar = Tensor | np.generic
 
 # The compiled loop numbers cells in float64.
 _WORD = 2**52
@@ -69,7 +73,7 @@ class Grid:
         parts = zip(self.words, self._parts, strict=True)
         return torch.stack([loops.locate(points[:, word], axes) for word, axes in parts], 1)
 
-    def count(self, points: Tensor, weights: Tensor | None) -> tuple[Tensor, float]:
+    def count(self, points: Tensor, weights: Tensor | None) -> tuple[Tensor, Scalar]:
         """(size,) totals in the cells, and the total of the points outside."""
         return _loops(points, self.size).count(points, weights, self._parts[0])
 

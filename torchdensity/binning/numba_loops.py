@@ -160,7 +160,7 @@ def locate(points: Tensor, axes: Axes) -> Tensor:
     return torch.from_numpy(cells)
 
 
-def count(points: Tensor, weights: Tensor | None, axes: Axes) -> tuple[Tensor, float]:
+def count(points: Tensor, weights: Tensor | None, axes: Axes) -> tuple[Tensor, np.generic]:
     """The total in each cell, and outside the grid."""
     rows, amounts = as_array(points), _ONES if weights is None else as_array(weights)
     # Fixed shares make weighted sums repeatable; together their totals never outgrow the data.
@@ -182,7 +182,7 @@ def count(points: Tensor, weights: Tensor | None, axes: Axes) -> tuple[Tensor, f
         for other in others:
             totals += other
     inside = totals[1:].astype(np.int64) if weights is None else totals[1:]
-    return torch.from_numpy(inside), totals.item(0)
+    return torch.from_numpy(inside), totals[0]
 
 
 VARIANTS = [(dim,) for dim in range(1, _UNROLLED_DIMENSIONS + 2)]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchdensity._runtime.tensors import all_finite, moved, widest_float
 from torchdensity._runtime.upstream import is_transformed
-from torchdensity.binning.grid import CellIndex, Grid
+from torchdensity.binning.grid import CellIndex, Grid, Scalar
 
 _ALWAYS_DENSE = 2**20
 _DENSE_CELLS_PER_POINT = 4
@@ -90,7 +90,7 @@ class Tally(NamedTuple):
         )
 
 
-def tally_points(grid: Grid, points: Tensor, weights: Tensor | None) -> tuple[Tally, float]:
+def tally_points(grid: Grid, points: Tensor, weights: Tensor | None) -> tuple[Tally, Scalar]:
     """The tally of (N, D) points, and the total of those outside the grid."""
     if grid.size <= _DENSE_CELLS_PER_POINT * points.shape[0] + _FEW_CELLS:
         totals, outside = grid.count(points, weights)
@@ -98,7 +98,8 @@ def tally_points(grid: Grid, points: Tensor, weights: Tensor | None) -> tuple[Ta
     cells = grid.locate(points)
     inside = (cells >= 0).all(1)
     each = cells.new_ones(len(cells)) if weights is None else weights
-    return Tally(grid, each[inside], cells[inside]), each[~inside].sum().item()
+    # Those outside stay in the list, with nothing to add.
+    return Tally(grid, each * inside, cells.clamp_min(0)), (each * ~inside).sum()
 
 
 class Heights:

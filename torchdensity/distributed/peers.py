@@ -25,10 +25,12 @@ class Peers:
         self.group, self.rank, self.size = group, dist.get_rank(group), dist.get_world_size(group)
         if self.rank < 0:
             raise ValueError("group does not include this process")
-        on_gpu = dist.get_backend(group) == "nccl"
-        self.device = (
-            torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
-        )
+        # Such as "cpu:gloo,cuda:nccl". Gloo takes a GPU's tensors only by way of the host.
+        served = dict(entry.split(":") for entry in dist.get_backend_config(group).split(","))
+        direct = torch.accelerator.current_accelerator(check_available=True)
+        self.device = torch.device("cpu")
+        if direct is not None and served.get(direct.type, "gloo") != "gloo":
+            self.device = torch.device(direct.type, torch.accelerator.current_device_index())
 
     @contextmanager
     def exchanging(self) -> Iterator[None]:

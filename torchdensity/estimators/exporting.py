@@ -147,7 +147,10 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
 
 
 _library = torch.library.Library("torchdensity", "FRAGMENT")
-_library.define("answer(Tensor[] tensors, Tensor like, str call, str description) -> Tensor")
+_library.define(
+    "answer(Tensor[] tensors, Tensor like, str call, str description) -> Tensor",
+    tags=[torch.Tag.cudagraph_unsafe],
+)
 _library.impl("answer", _answer, "CompositeExplicitAutograd")
 torch.library.register_fake(
     "torchdensity::answer", lambda tensors, like, *_: torch.empty_like(like), lib=_library

@@ -77,8 +77,9 @@ class HistogramDensity(DensityEstimator):
         points, _ = self._training_points(X, appending=True)
         weights, counted = _weigh(points, sample_weight, allow_all_zero=True)
         axes, offsets = grown_axes(self._grid.axes, counted)
-        grid = Grid(axes)
-        new, outside = tally_points(grid, points, weights)
+        grid = self._grid if axes == self._grid.axes else Grid(axes)
+        new, beyond = tally_points(grid, points, weights)
+        outside = 0 if all(axis.grows for axis in axes) else beyond.item()
         _report_outside(outside, points, weights, stacklevel=4)
         self._add(self._tally().within(grid, offsets), new, outside, points.dtype)
         return self
@@ -121,7 +122,8 @@ class HistogramDensity(DensityEstimator):
         if (labels := column_labels(facts)) is not None:
             bins, limits = per_column(bins, labels, "bins"), per_column(limits, labels, "range")
         grid = fitted_grid(bins, limits, counted, streaming)
-        tally, outside = tally_points(grid, points, weights)
+        tally, beyond = tally_points(grid, points, weights)
+        outside = beyond.item()
         _report_outside(outside, points, weights, stacklevel=5)
         self._keep(tally.stored(), outside, points.dtype, **facts)
         return self
@@ -171,7 +173,7 @@ class HistogramDensity(DensityEstimator):
             saved["_grid"] = list(map(describe, grid.axes))
 
     def _saved_state(self) -> dict[str, Any]:
-        # A copy, because partial_fit adds in place; an exported program would copy at every call.
+        # A copy, because partial_fit adds in place; export has made its own.
         totals = self._totals if torch.compiler.is_exporting() else self._totals.clone()
         own = {"_grid": list(map(describe, self._grid.axes)), "_totals": totals}
         return super()._saved_state() | own
