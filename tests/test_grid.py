@@ -8,6 +8,7 @@ from brute_force import assert_meets_contract, clusters, random_bandwidth
 from conftest import INTERPRETED
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from stand_in import stand_in
 from test_gradients import check_gradients
 
 import torchdensity as td
@@ -193,6 +194,20 @@ def test_a_small_call_does_not_wait_for_the_lattice_to_compile(monkeypatch):
     assert waited and not any(waited) and not served(passes, "grid")
 
 
+def test_a_cold_lattice_on_a_device_takes_few_launches(eager_grid):
+    with stand_in("cuda") as mode, td.use_backend("torch"), td.record_passes() as passes:
+        data = torch.rand(2000, 2)
+        on_device = data.to(mode.device)
+        kde = td.KernelDensity(0.1).fit(on_device)
+        with mode.counting() as costs:
+            actual = kde(on_device)
+        actual = actual.cpu()
+    assert served(passes, "grid") == 2000
+    assert len(costs.launches) <= 80
+    assert sum("upload" not in stall for stall in costs.stalls) <= 4
+    assert_meets_contract(actual[:50], data[:50], data, 0.1)
+
+
 def test_an_isolated_point_under_leave_one_out_goes_to_the_exact_path(backend, eager_grid):
     data = torch.cat([torch.randn(300, 1), torch.tensor([[5.5]])])
     with td.record_passes() as passes:
@@ -224,7 +239,9 @@ def test_large_jobs_choose_the_lattice_themselves(reference, name):
         data = torch.tensor(reference(name)[:, :3], dtype=torch.float32)
     else:
         data = torch.randn(200_000, 2) if name == "blob" else torch.empty(200_000, 2).cauchy_()
-    width = torch.tensor(0.15) if name == "cauchy" else td.KernelDensity().fit(data).bandwidth_
+    width = (
+        torch.tensor(0.15) if name == "cauchy" else td.KernelDensity("scott").fit(data).bandwidth_
+    )
     with td.record_passes() as passes:
         actual = td.KernelDensity(width).fit(data)(data + width)
     assert served(passes, "grid") > 0.8 * len(data)

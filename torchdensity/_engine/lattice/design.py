@@ -66,11 +66,11 @@ class Speeds(NamedTuple):
     sort: float  # placing one point in tiles
     fixed: float
     most_nodes: int = 2**25  # for float64; twice as many for float32 where the loops keep that type
-    lanes: int = 1  # a window's last axis costs as much as the next multiple of this
+    spare_taps: int = 0  # what whole vectors add to a window's last axis
 
 
 SPEEDS = {
-    "numba": Speeds(1e-10, 5e-11, 8e-9, 8e-10, 5e-8, 1e-3, most_nodes=2**26, lanes=8),
+    "numba": Speeds(1e-10, 4e-11, 8e-9, 1e-9, 5e-8, 1e-3, most_nodes=2**26, spare_taps=8),
     "torch": Speeds(pair=3e-9, tap=4e-9, point=1e-7, node=8e-9, sort=1e-6, fixed=1e-3),
     "cuda": Speeds(pair=5e-13, tap=3e-11, point=1e-9, node=5e-11, sort=5e-9, fixed=2e-3),
 }

@@ -1,6 +1,7 @@
 """Sending each query to lattices that can certify it, and the rest to the exact path."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from types import ModuleType
 
@@ -19,6 +20,9 @@ from torchdensity._kernels.formulas import GAUSSIAN
 from torchdensity._runtime.tensors import widest_float
 
 _MAX_SITES = 6
+_FEW_QUERIES = 128
+# Nats kept in hand, because the exact path prunes again.
+_SIFTING_SLACK = 5.0
 # Per-point widths take several lattices, and longer to plan.
 _STRETCHED_COST = 8
 
@@ -40,6 +44,16 @@ def could_pay(problem: Problem, speeds: Speeds) -> bool:
     ):
         return False
     return problem.kernel is GAUSSIAN or strips.suits(problem)
+
+
+def _sifted(problem: Problem, loops: ModuleType) -> Problem:
+    """For a few queries in the tails, one pass over the points costs less than sorting them."""
+    points = problem.points
+    if points.residual is not None or problem.queries.ids is not None or problem.moments:
+        return problem
+    margin = math.log(problem.shape[2] / problem.prunable_share) + _SIFTING_SLACK
+    rows = loops.points_that_matter(problem, margin)
+    return dataclasses.replace(problem, points=points[:, rows]) if len(rows) else problem
 
 
 def grid_sum(
@@ -77,7 +91,7 @@ def grid_sum(
             expected = left + (points.expected_queries if not known else 0)
             if expected * total * speeds.pair < 2 * (speeds.fixed + total * speeds.point):
                 break
-            sample = (sample_of(rest.queries) - source.origin) * source.scale
+            sample = (sample_of(rest.queries, problem.scale)[0] - source.origin) * source.scale
             if (site := choose_site(sample, expected, source, choices, speeds)) is None:
                 break
             known.append(Lattices(loops, source, site, points))
@@ -97,5 +111,7 @@ def grid_sum(
     if out is None or rows is None:
         return exact(problem)
     if len(rows):
-        out[rows] = exact(rest)[0]
+        # Many small calls do better to share one sorted copy of the points.
+        sift = loops.COMPILED and len(rows) <= _FEW_QUERIES and 50 * count >= total
+        out[rows] = exact(_sifted(rest, loops) if sift else rest)[0]
     return out[None]

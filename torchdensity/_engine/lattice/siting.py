@@ -60,7 +60,7 @@ def _merged(rungs: list[Rung], span: float) -> list[Rung]:
 
 def _recipes(band: Band, choices: list[Stencil], speeds: Speeds) -> list[Recipe]:
     def seconds(width: int) -> float:
-        taps = width ** (band.extent.shape[1] - 1) * -(-width // speeds.lanes) * speeds.lanes
+        taps = width ** (band.extent.shape[1] - 1) * (width + speeds.spare_taps)
         return taps * speeds.tap + speeds.point
 
     found = []

@@ -72,9 +72,11 @@ def _sample_rows(cloud: Cloud) -> Array:
     return np.random.default_rng(0).integers(cloud.coords.shape[1], size=_SAMPLE)
 
 
-def sample_of(cloud: Cloud) -> Array:
-    rows = torch.from_numpy(_sample_rows(cloud)).to(cloud.coords.device)
-    return cloud.coords[0, rows].cpu().double().numpy()
+def sample_of(cloud: Cloud, scale: Tensor) -> tuple[Array, Array]:
+    """Some points, and the scale (D,), in one read from the device."""
+    rows = torch.from_numpy(_sample_rows(cloud)).to(scale.device, non_blocking=True)
+    both = torch.cat([scale, cloud.coords[0, rows]]).cpu().double().numpy()
+    return both[1:], both[0]
 
 
 def _weigh(points: Cloud) -> tuple[float, Tensor | None, Tensor | None]:
@@ -124,7 +126,7 @@ def describe(problem: Problem, loops: ModuleType) -> Source | None:
         order, groups = _sort_by_width(given.stretch[0])
         points.stretch = given.stretch
         points = points.map(lambda values: values[0].index_select(0, order)[None])
-    scale, sample = problem.scale[0].cpu().double().numpy(), sample_of(points)
+    sample, scale = sample_of(points, problem.scale)
     origin, bands = np.median(sample, 0), []
     for unit, rungs in groups:
         extent = loops.extent(points[:, rungs[0].start : rungs[-1].stop])

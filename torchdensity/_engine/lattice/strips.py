@@ -107,8 +107,8 @@ def _ruling(problem: Problem) -> Ruling | None:
     """None if the points lie too far apart for a sort key to tell near ones from far."""
     (_, _, total, dim), profile = problem.shape, _profile(problem.kernel)
     assert profile is not None
-    scale = np.pad(problem.scale[0].double().numpy() / problem.kernel.reach, (0, 2 - dim))
-    sample = np.pad(sample_of(problem.points), ((0, 0), (0, 2 - dim)))
+    sample, scale = sample_of(problem.points, problem.scale / problem.kernel.reach)
+    sample, scale = np.pad(sample, ((0, 0), (0, 2 - dim))), np.pad(scale, (0, 2 - dim))
     middle = np.median(sample, 0)
     sample = (sample - middle) * scale
     gaps = (np.abs(axis[:128, None] - axis[128:640]) for axis in sample.T)

@@ -9,11 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchdensity._engine.columns import Moments
 from torchdensity._engine.lattice.design import Array
 from torchdensity._engine.lattice.lattice import Placement
 from torchdensity._engine.numba import lattice_loops as loops
 from torchdensity._engine.numba.lanes import LANE_BYTES
-from torchdensity._engine.problem import Cloud
+from torchdensity._engine.problem import Cloud, Problem
+from torchdensity._kernels.formulas import GAUSSIAN
 from torchdensity._runtime.tensors import as_array
 from torchdensity._runtime.threads import run_in_chunks
 
@@ -163,12 +165,30 @@ def gather(
     return torch.from_numpy(out)
 
 
+def points_that_matter(problem: Problem, margin: float) -> Tensor:
+    """Their rows, for a few queries; the others' terms are ``margin`` nats below the largest."""
+    points, queries = problem.points, as_array(problem.queries.coords)[0]
+    x, scale = as_array(points.coords)[0], as_array(problem.scale)[0]
+    each = [scale[:0] if v is None else as_array(v)[0] for v in (points.log_weight, points.stretch)]
+    near = np.zeros(len(x), np.bool_)
+
+    def run(first: int, last: int) -> None:
+        own = [values[first:last] for values in (x, *each)]
+        for start in range(0, len(queries), loops.FEW_QUERIES):
+            rows = np.arange(start, start + loops.FEW_QUERIES) % len(queries)
+            loops.mark_near(*own, scale, queries[rows].T.copy(), margin, near[first:last])
+
+    run_in_chunks(run, len(x), len(x) * 1.5e-9)
+    return torch.from_numpy(np.flatnonzero(near))
+
+
 def rehearse(dtype: torch.dtype, dim: int) -> None:
     cloud, ones = Cloud(torch.zeros(1, 1, dim, dtype=dtype)), np.ones(dim)
     place = Placement(
         ones, ones, 4 * ones, np.array([ones, 5 * ones]), (24,) * dim, 2, 1.0, 1.0, 1.0
     )
     extent(cloud)
+    points_that_matter(Problem(cloud, cloud, cloud.coords[0], GAUSSIAN, Moments.NONE, 1.0), 1.0)
     _by_brick(place, _placed(place, cloud)[0])
     values = smooth(spread(place, cloud, None, None), np.ones(1))
     for moments in (False, True):

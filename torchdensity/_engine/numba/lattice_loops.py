@@ -33,6 +33,7 @@ from torchdensity._runtime.compiling import Jit, entry, inner, specialise
 
 # The work space starts with the numbers 0, 1, 2 and so on; rows of windows follow.
 _ROW = WIDEST_WINDOW + 16
+FEW_QUERIES = 16
 WORK_SIZE = 8 * _ROW
 # Points taken in order of position lie all over memory, so they are fetched this far ahead.
 _AHEAD = 12
@@ -294,6 +295,27 @@ def gather_points(
             if _MOMENTS and _DIM == 3:
                 sums[1] += lane_sum(outer_first * window)
                 sums[4] += lane_sum(outer_second * window)
+
+
+@entry
+def mark_near(
+    x: Jit, log_weight: Jit, stretch: Jit, scale: Jit, queries: Jit, margin: float, near: Jit
+) -> None:
+    """Mark the points whose terms come within ``margin`` nats of the best so far, for any of the
+    queries (D, FEW_QUERIES)."""
+    lanes, dim = pointer(queries, 0), x.shape[1]
+    zero = load_some(lanes, 0, FEW_QUERIES) * 0.0
+    lowest = zero - math.inf
+    for i in range(len(x)):
+        r2 = zero
+        for d in range(dim):
+            u = (load_some(lanes, d * FEW_QUERIES, FEW_QUERIES) - x[i, d]) * scale[d]
+            r2 += u * u
+        term = r2 * (stretch[i] * -0.5 if stretch.size else -0.5)
+        term += log_weight[i] if log_weight.size else 0.0
+        if any_above(term, lowest):
+            # The factor covers the rounding of terms far out in the tails.
+            near[i], lowest = True, maximum(minimum(term, term * 1.00001) - margin, lowest)
 
 
 @functools.cache
