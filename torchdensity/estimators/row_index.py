@@ -15,6 +15,7 @@ from torchdensity._runtime.tensors import widest_float
 _CHUNK_ELEMENTS = 2**18
 # Two rows that agree along this many random directions are all but sure to be the same.
 _PROJECTIONS = 4
+_CELL = 2.0**-11
 # How far apart, in units of rounding, two ways to write one direction or angle can come out.
 _DIRECTION_ROUNDINGS, _ANGLE_ROUNDINGS = 4, 16
 
@@ -49,6 +50,18 @@ def _hash(points: Tensor) -> Tensor:
     return torch.cat([p @ multipliers if p.is_cpu else (p * multipliers).sum(1) for p in parts])
 
 
+class _Sieve:
+    """A table of hashes' leading bits, which turns most other hashes away."""
+
+    def __init__(self, keys: Tensor) -> None:
+        self._shift = 60 - min(len(keys).bit_length(), 24)
+        self._taken = keys.new_zeros(2 ** (64 - self._shift), dtype=torch.bool)
+        self._taken[keys >> self._shift] = True
+
+    def may_hold(self, keys: Tensor) -> Tensor:
+        return self._taken[keys >> self._shift]
+
+
 class EqualRows:
     """Rows that are equal in the data's type, looked up by a hash of their bits."""
 
@@ -56,15 +69,12 @@ class EqualRows:
         keys = _hash(data)
         self._data, self._rows = data, ascending(keys)
         self._keys = keys[self._rows]
-        # Most fresh queries are turned away by a table of the hashes' leading bits.
-        self._shift = 60 - min(len(data).bit_length(), 24)
-        self._taken = data.new_zeros(2 ** (64 - self._shift), dtype=torch.bool)
-        self._taken[self._keys >> self._shift] = True
+        self._sieve = _Sieve(keys)
 
     def find(self, points: Tensor) -> Tensor:
         points = points.to(self._data.dtype)
         keys = _hash(points)
-        return self._confirmed(points, keys, self._taken[keys >> self._shift].nonzero()[:, 0], None)
+        return self._confirmed(points, keys, self._sieve.may_hold(keys).nonzero()[:, 0], None)
 
     def copies(self) -> Tensor:
         later = (self._keys[1:] == self._keys[:-1]).nonzero()[:, 0] + 1
@@ -95,6 +105,7 @@ class _RoundedRows:
     def __init__(self, data: Tensor) -> None:
         self._data = data
         self._index = Index(self._projected(data)[None], checked=True)
+        self._sieve = _Sieve(_hash((self._index.data[0] / _CELL).round()))
 
     def _embedded(self, points: Tensor) -> Tensor:
         raise NotImplementedError
@@ -119,8 +130,14 @@ class _RoundedRows:
         return rows
 
     def find(self, points: Tensor) -> Tensor:
-        apart, found = (part[:, 0] for part in self._index.nearest(self._projected(points), 1))
-        likely = (apart <= 2 * self._tolerance(points)).nonzero()[:, 0]
+        keys, reach = self._projected(points), 2 * self._tolerance(points)
+        cells = (keys / _CELL).round()
+        # A row's copy lies in its own cell, unless the row is at that cell's edge.
+        at_edge = (keys - cells * _CELL).abs_().amax(1) > _CELL / 2 - reach
+        suspects = (self._sieve.may_hold(_hash(cells)) | at_edge).nonzero()[:, 0]
+        apart, nearest = (part[:, 0] for part in self._index.nearest(keys[suspects], 1))
+        found = nearest.new_zeros(len(points)).index_copy_(0, suspects, nearest)
+        likely = suspects[apart <= reach]
         return self._confirmed(points, likely, found, torch.full_like(found, -1))
 
     def copies(self) -> Tensor:
