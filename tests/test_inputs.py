@@ -19,8 +19,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from stand_in import stand_in
 
 import torchdensity as td
+from torchdensity._runtime.arguments import nan_if_no_such_row, row_indices
 from torchdensity._runtime.categorical import as_codes, from_codes
 from torchdensity._runtime.masks import read_mask, without_padding
 from torchdensity._runtime.tables import per_column
@@ -340,3 +342,16 @@ def test_settings_for_each_column_match_by_label():
     assert td.functional.soft_histogram(table, bins, limits).shape == (3, 4)
     assert td.HistogramDensity(table["a"].quantile([0, 0.5, 1])).fit(table[["a"]]).n_bins_ == (2,)
     assert per_column(table[["b", "a"]].cov(), ["a", "b"], "bandwidth").equals(table.cov())
+
+
+def test_a_row_number_out_of_range_raises_on_the_host_and_gives_nan_on_a_device():
+    for wrong in (3, [0, -4], np.uint8([3]), torch.tensor([3])):
+        with pytest.raises(ValueError, match="outside the 3 rows"):
+            row_indices(wrong, 3, "exclude", torch.device("cpu"))
+    with stand_in("xpu") as mode:
+        given = torch.tensor([-3, 2, 3, -4]).to(mode.device)
+        with mode.counting() as costs:
+            rows = row_indices(given, 3, "exclude", mode.device)
+            result = nan_if_no_such_row(rows[:, None] * 1.0, given, 3, axes=1)
+        np.testing.assert_array_equal(result.cpu()[:, 0], [0, 2, np.nan, np.nan])
+    assert not costs.stalls

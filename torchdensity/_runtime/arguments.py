@@ -10,7 +10,8 @@ from torch import Tensor
 
 from torchdensity._runtime.arrays import plain_array, shape_of
 from torchdensity._runtime.tables import as_table, by_label
-from torchdensity._runtime.tensors import as_float_tensor, check_size
+from torchdensity._runtime.tensors import as_float_tensor, cast, check_size
+from torchdensity._runtime.upstream import is_transformed
 
 ARRAYS = (Tensor, np.ndarray)
 _TIGHTEST_RTOL = 1e-13
@@ -114,19 +115,38 @@ def per_point(values: Any, name: str, data: Tensor) -> Tensor | None:
     return tensor.double() if data.dtype == torch.float64 else tensor
 
 
+def _is_unreadable(indices: Any) -> bool:
+    return isinstance(indices, Tensor) and (not indices.is_cpu or is_transformed())
+
+
 def row_indices(indices: Any, count: int, name: str, device: torch.device) -> Tensor:
-    """Row numbers as in indexing: negative ones count from the end."""
-    if not isinstance(indices, Tensor | int):
-        indices = plain_array(indices, name).copy()
-    tensor = torch.as_tensor(indices, device=device)
-    if tensor.numel() and (tensor.is_floating_point() or tensor.dtype == torch.bool):
-        raise TypeError(f"{name} must hold row numbers, got dtype {tensor.dtype}")
-    try:
-        return torch.arange(count, device=device)[tensor.long().reshape(-1)].reshape(tensor.shape)
-    except IndexError:
-        raise ValueError(
-            f"{name} holds a row number outside the {count} rows of the data"
-        ) from None
+    """Row numbers as in indexing: negative ones count from the end.
+
+    One out of range is an error if the host can see it. Otherwise it wraps around, lest it end the
+    device's context, and the caller passes its result through :func:`nan_if_no_such_row`.
+    """
+    if type(indices) is int and -count <= indices < count:
+        return torch.full((), indices % count, device=device)
+    if not _is_unreadable(indices):
+        array = (
+            indices.numpy(force=True) if isinstance(indices, Tensor) else plain_array(indices, name)
+        )
+        if array.size and array.dtype.kind not in "iu":
+            raise TypeError(f"{name} must hold row numbers, got dtype {array.dtype}")
+        if array.size and not -count <= int(array.min()) <= int(array.max()) < count:
+            raise ValueError(f"{name} holds a row number outside the {count} rows of the data")
+        return torch.from_numpy(np.asarray(array.astype(np.int64) % max(count, 1))).to(device)
+    if indices.numel() and (indices.is_floating_point() or indices.dtype == torch.bool):
+        raise TypeError(f"{name} must hold row numbers, got dtype {indices.dtype}")
+    return cast(indices, torch.long).remainder(count).to(device)
+
+
+def nan_if_no_such_row(result: Tensor, indices: Any, count: int, axes: int = 0) -> Tensor:
+    """NaN wherever the user's ``indices`` (...) were out of range; ``result`` has ``axes`` more axes."""
+    if not _is_unreadable(indices):
+        return result
+    rows = cast(indices, torch.long).to(result.device).reshape((*indices.shape, *(1,) * axes))
+    return torch.where(rows.clamp(-count, count - 1) == rows, result, math.nan)
 
 
 class Batch:

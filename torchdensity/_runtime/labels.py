@@ -1,7 +1,6 @@
 """Class labels and categories of any type, and their numbering."""
 
 import sys
-import warnings
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchdensity._runtime.arrays import is_missing, is_number_type, plain_array, unwrapped
+from torchdensity._runtime.progress import warn
 from torchdensity._runtime.tables import as_table
 
 
@@ -37,7 +37,7 @@ def label_array(y: Any, count: int, name: str = "y") -> np.ndarray:
         labels = labels[:, 0]
         if exceptions := sys.modules.get("sklearn.exceptions"):
             message = "A column-vector y was passed when a 1d array was expected; it is read as one"
-            warnings.warn(message, exceptions.DataConversionWarning, stacklevel=2)
+            warn(message, exceptions.DataConversionWarning)
     if labels.shape != (count,):
         raise ValueError(
             f"{name} must hold one label for each of the {count} rows, got shape {labels.shape}"

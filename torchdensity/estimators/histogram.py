@@ -2,13 +2,13 @@
 
 import copy
 import math
-import warnings
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from torchdensity._runtime.arguments import as_generator
+from torchdensity._runtime.progress import warn
 from torchdensity._runtime.tables import per_column
 from torchdensity._runtime.tensors import cast, check_points, check_weights, widest_float
 from torchdensity.binning.axes import Axis, all_edges, describe, from_description, union
@@ -80,7 +80,7 @@ class HistogramDensity(DensityEstimator):
         grid = self._grid if axes == self._grid.axes else Grid(axes)
         new, beyond = tally_points(grid, points, weights)
         outside = 0 if all(axis.grows for axis in axes) else beyond.item()
-        _report_outside(outside, points, weights, stacklevel=4)
+        _report_outside(outside, points, weights)
         self._add(self._tally().within(grid, offsets), new, outside, points.dtype)
         return self
 
@@ -124,7 +124,7 @@ class HistogramDensity(DensityEstimator):
         grid = fitted_grid(bins, limits, counted, streaming)
         tally, beyond = tally_points(grid, points, weights)
         outside = beyond.item()
-        _report_outside(outside, points, weights, stacklevel=5)
+        _report_outside(outside, points, weights)
         self._keep(tally.stored(), outside, points.dtype, **facts)
         return self
 
@@ -244,15 +244,13 @@ def _weigh(points: Tensor, values: Any, allow_all_zero: bool) -> tuple[Tensor | 
     return weights, points[weights > 0]
 
 
-def _report_outside(
-    outside: float, points: Tensor, weights: Tensor | None, stacklevel: int
-) -> None:
+def _report_outside(outside: float, points: Tensor, weights: Tensor | None) -> None:
     if outside:
         check_points(points, "X")
         # The text is the same for every batch, so that Python shows it once for a stream.
         what = "counts them" if weights is None else "holds their weight"
         message = f"some points lie outside the histogram's range; n_outside_ {what}"
-        warnings.warn(message, OutsideRangeWarning, stacklevel=stacklevel)
+        warn(message, OutsideRangeWarning)
 
 
 def _aligned(own: list[Axis], others: list[Axis]) -> tuple[Any, ...]:
