@@ -355,3 +355,12 @@ def test_a_row_number_out_of_range_raises_on_the_host_and_gives_nan_on_a_device(
             result = nan_if_no_such_row(rows[:, None] * 1.0, given, 3, axes=1)
         np.testing.assert_array_equal(result.cpu()[:, 0], [0, 2, np.nan, np.nan])
     assert not costs.stalls
+
+
+def test_lists_compile_into_one_graph():
+    def score(query):
+        data = torch.tensor([[5.0, 5.0], *zip(A, B, strict=True)])
+        return td.functional.kde_log_prob(query, data, [1.0, 10.0], exclude=[0])
+
+    value = torch.compile(score, fullgraph=True, backend="eager")(torch.tensor([[1.0, 20.0]]))
+    assert value.item() == pytest.approx(AT_THE_MIDDLE)

@@ -127,6 +127,10 @@ def row_indices(indices: Any, count: int, name: str, device: torch.device) -> Te
     """
     if type(indices) is int and -count <= indices < count:
         return torch.full((), indices % count, device=device)
+    # The compiler cannot follow NumPy's checks, but it can follow these.
+    compiled = torch.compiler.is_dynamo_compiling() and isinstance(indices, list | tuple | range)
+    if compiled and all(type(row) is int and -count <= row < count for row in indices):
+        indices = torch.tensor(list(indices), dtype=torch.long, device=device)
     if not _is_unreadable(indices):
         array = (
             indices.numpy(force=True) if isinstance(indices, Tensor) else plain_array(indices, name)

@@ -71,6 +71,8 @@ def _unmasked(tensor: Tensor) -> Tensor:
 def _from_array(values: Any, name: str) -> Tensor:
     if values is None:
         raise NotNumbersError(f"{name} must hold numbers, got None")
+    if torch.compiler.is_dynamo_compiling() and isinstance(values, list | tuple):
+        return torch.tensor(values, dtype=torch.float64, device="cpu")  # It cannot follow NumPy.
     if (table := as_table(values, name)) is not None:
         array = table.numbers()
     else:
