@@ -16,7 +16,7 @@ from torchdensity.estimators.kernel_rows import Rows
 
 
 def _at(rows: Rows, index: Any) -> Rows:
-    return Rows(*(column if column is None else column[index] for column in rows))
+    return Rows(rows.data[index], *(c if c is None else c[index] for c in rows[1:]))
 
 
 def _joined(parts: list[Rows], device: torch.device) -> Rows:
