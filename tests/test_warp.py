@@ -23,6 +23,7 @@ def test_inverse_and_slope_agree_with_forward(shift, log_scale, power):
     assert (z.diff(dim=0) > 0).all()
     torch.testing.assert_close(warp.inverse(z), x, rtol=1e-9, atol=1e-9)
     torch.testing.assert_close(torch.autograd.grad(z.sum(), x)[0].log(), warp.log_slope(x))
+    torch.testing.assert_close(warp.enter(x.detach()), (z, warp.log_slope(x)[:, 0]))
 
 
 def test_the_lowest_power_is_a_logarithm_with_slope_one_at_the_centre():

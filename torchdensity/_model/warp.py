@@ -9,6 +9,8 @@ from torch import Tensor
 
 # Stands for a power of zero, which the formulas reach only as a limit.
 LOGARITHM = 2.0**-10
+# Up to here the number of operations costs more than their speed.
+_FEW_ELEMENTS = 2**12
 
 
 def _asinh(u: Tensor) -> Tensor:
@@ -67,6 +69,20 @@ class Warp(NamedTuple):
         angle = _asinh(((x - self.shift) / self.scale).clamp(-largest, largest))
         logs = _log_cosh(self.power * angle) - _log_cosh(angle) + (self.gain / self.scale).log()
         return torch.where(self.bent, logs, 0.0)
+
+    def enter(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """``forward(x)``, and the sum of ``log_slope(x)`` over the last axis, in few operations.
+
+        NaN and infinity pass through to the first; the second stays finite.
+        """
+        if x.requires_grad or (x.is_cpu and x.numel() > _FEW_ELEMENTS):
+            return self.forward(x), self.log_slope(x.nan_to_num()).sum(-1)
+        u = (x - self.shift) / self.scale
+        turned, bent = u.asinh() * self.power, self.bent
+        z = (turned.sinh() / self.power - self.origin) * self.gain
+        slopes = turned.cosh() * self.gain / torch.hypot(x - self.shift, self.scale)
+        logs = torch.where(bent, slopes.log(), 0.0).nan_to_num(0.0, 0.0, 0.0)
+        return torch.where(bent, z, x), logs.sum(-1)
 
     def select(self, axes: Sequence[int]) -> "Warp":
         return Warp(*(values[list(axes)] for values in self))

@@ -74,9 +74,11 @@ class Maker:
         self.factors = torch.linalg.cholesky(pilot.covariances)
         self.inverses = inverse_of(self.factors)
         self.reach = torch.full_like(pilot.weights, math.sqrt(len(units)) + _PULL_MARGIN)
+        self.precisions = self.visible = self.inverses.mT @ self.inverses
         if box is not None and len(units) <= DENSE_DIMENSIONS:
-            seen = truncate(pilot.means, pilot.covariances, box)[1] - pilot.means
-            self.reach += (self.inverses @ seen[..., None]).norm(dim=(1, 2))
+            _, means, covariances = truncate(pilot.means, pilot.covariances, box)
+            self.reach += (self.inverses @ (means - pilot.means)[..., None]).norm(dim=(1, 2))
+            self.visible = torch.linalg.inv(covariances)
         drawn = _assign(rows.values, pilot, sizes, box)
         self.middle = drawn[:, drawn.shape[1] // 2]
         if drawn.shape[1] == 1:
@@ -98,11 +100,10 @@ class Maker:
         radii = transform(self.inverses, components, offsets).norm(dim=1, keepdim=True)
         return offsets.mul_((self.reach[components, None] / radii).clamp_max_(1))
 
-    def _shape(self, smoothing: Smoothing) -> tuple[Tensor, Tensor]:
+    def _shape(self, smoothing: Smoothing, precisions: Tensor) -> tuple[Tensor, Tensor]:
         """One shape for all, and each component's multiple of it; narrow directions set both."""
         weights, dim = self.pilot.weights, len(self.units)
-        precisions = self.inverses.mT @ self.inverses
-        volumes = (self.factors.diagonal(dim1=1, dim2=2).log().mean(1) * 2).exp()
+        volumes = (-precisions.slogdet()[1] / dim).exp()
         precision = ((weights * volumes)[:, None, None] * precisions).sum(0)
         if smoothing.kind == "scalar":
             shape = (self.units / self.units.max()).square().reciprocal().diag()
@@ -117,23 +118,34 @@ class Maker:
             scales
         )
 
+    def _pulls(self, covariances: Tensor, pull: float) -> Tensor:
+        """A - I for each component, whose kernels have these covariances."""
+        values, vectors = torch.linalg.eigh(self.inverses @ covariances @ self.inverses.mT)
+        moves = (1 - pull * values).clamp_min(0).sqrt() - 1
+        return self.factors @ (vectors * moves[:, None]) @ vectors.mT @ self.inverses
+
     def from_pilot(self, smoothing: Smoothing) -> Kernels:
-        width, components, dim = smoothing.width, self.components, len(self.units)
-        shape, sizes = self._shape(smoothing)
+        width, components, precisions = smoothing.width, self.components, self.precisions
+        walled = self.visible is not precisions
+        if walled:
+            # A narrow kernel is measured against the part of its component that the walls leave.
+            precisions = self.visible.lerp(precisions, min(width**2, 1.0))
+        shape, sizes = self._shape(smoothing, precisions)
         kernels = Kernels(self.points, self.weights, self.sources, shape * width**2)
-        if smoothing.kind == "local":
-            kernels = kernels._replace(local=DenseCovariances((self.factors * width)[components]))
-            kept = math.sqrt(max(1 - smoothing.pull * width**2, 0.0))
-            pulls = (kept - 1) * torch.eye(dim, dtype=shape.dtype)[None]
-        else:
+        if smoothing.kind != "local":
             scales = sizes[components] if smoothing.adaptive and len(sizes) > 1 else None
             if self.rows.scales is not None:
                 scales = self.rows.scales[self.sources]
             kernels = kernels._replace(scales=scales)
-            within = self.inverses @ kernels.shared @ self.inverses.mT
-            values, vectors = torch.linalg.eigh(within * sizes[:, None, None].square())
-            moves = (1 - smoothing.pull * values).clamp_min(0).sqrt() - 1
-            pulls = self.factors @ (vectors * moves[:, None]) @ vectors.mT @ self.inverses
+            pulls = self._pulls(kernels.shared * sizes[:, None, None].square(), smoothing.pull)
+        elif walled:
+            covariances = torch.linalg.inv(precisions) * width**2
+            kernels = kernels._replace(local=LocalCovariances.of(covariances)[components])
+            pulls = self._pulls(covariances, smoothing.pull)
+        else:
+            kernels = kernels._replace(local=DenseCovariances((self.factors * width)[components]))
+            kept = math.sqrt(max(1 - smoothing.pull * width**2, 0.0))
+            pulls = (kept - 1) * torch.eye(len(shape), dtype=shape.dtype)[None]
         kernels = kernels._replace(
             centres=transform(pulls, components, self.offsets).add_(self.points)
         )

@@ -123,7 +123,12 @@ def tune(
             break
     if len(options.adaptive) > 1 and best.kind != "local":
         fixed = best._replace(adaptive=False)
-        best = fixed if one_shape else contest("adaptive", tuned(fixed), best)
+        if not one_shape:
+            # One size blurs the narrow components, by more than the score shows: here it must win.
+            fixed = tuned(fixed)
+            gains["adaptive"] = judge.gain(trial.score(best), trial.score(fixed))[0]
+        if one_shape or judge.wins(trial.score(fixed), trial.score(best), _SECOND_LAYER):
+            best = fixed
     if len(options.pulls) > 1:
         best = contest("shrinking", tuned(best._replace(pull=0.0)), best)
     if "local" in options.kinds and dim > 1 and trial.size >= 20:
