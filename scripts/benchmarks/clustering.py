@@ -1,4 +1,6 @@
-"""Mean shift."""
+"""Mean shift, and segmenting images."""
+
+import copy
 
 import numpy as np
 import torch
@@ -100,17 +102,49 @@ def basins(device, data, dim, n, width):
     """Every point labelled by its Gaussian basin, beside the flat window of equal variance."""
     x = datasets.points(data, n, dim).float().to(device)
     model, array, radius = td.MeanShift(width), x.cpu().numpy(), width * (dim + 4) ** 0.5
-    rows = torch.randperm(n)[:3000]
+    peers = {"scikit-learn": lambda: _scikit_learn(array, radius, True)}
+    return Job(lambda: model.fit(x).labels_, peers, _as_in_full(model, x))
+
+
+def _as_in_full(model, x):
+    rows = torch.randperm(len(x))[:3000]
 
     def accuracy(labels):
         if not torch.is_tensor(labels):
             return f"{len(np.unique(labels))} clusters"
-        return (
-            f"{(model.predict(x[rows]) == labels[rows]).float().mean():.2%} as when climbed alone"
-        )
+        alone = copy.copy(model).set_params(share_paths=False).predict(x[rows])
+        share = (alone == labels[rows]).float().mean()
+        return f"{len(model.cluster_centers_)} clusters, {share:.2%} as in a full climb"
 
+    return accuracy
+
+
+def dozen(device, n, dim, apart, width):
+    """Twelve unit Gaussians, whose centres have a deviation of ``apart``."""
+    x = (torch.randn(n, dim) + apart * torch.randn(12, dim)[torch.randint(12, (n,))]).to(device)
+    model = td.MeanShift(width)
+    return Job(lambda: model.fit(x).labels_, {}, _as_in_full(model, x))
+
+
+def photograph(device, photo, copies=1, colour=14, position=9):
+    """400 by 600 pixels, side by side so many times. OpenCV only filters: it finds no regions."""
+    import cv2
+    from skimage import data, segmentation
+    from sklearn.datasets import load_sample_image
+
+    whole = data.coffee() if photo == "coffee" else load_sample_image(f"{photo}.jpg")
+    array = np.tile(whole[:400, :600], (1, copies, 1))
+    image = torch.tensor(array, device=device)
+
+    def opencv():
+        return cv2.pyrMeanShiftFiltering(array, 2 * position, 2 * colour)
+
+    peers = {
+        "OpenCV": lambda: Contender(opencv, warm_up=False),
+        "quickshift": lambda: Contender(lambda: segmentation.quickshift(array), warm_up=False),
+    }
     return Job(
-        lambda: model.fit(x).labels_,
-        {"scikit-learn": lambda: _scikit_learn(array, radius, True)},
-        accuracy,
+        lambda: td.functional.segment(image, colour, position),
+        peers,
+        lambda labels: f"{int(labels.max()) + 1} regions" if labels.ndim == 2 else "",
     )
