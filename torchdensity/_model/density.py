@@ -115,15 +115,15 @@ class Density:
             )
         self.mixture = mixture.cut_to(inside[None])
 
-    def _copy(self) -> Self:
+    def _without_mixture(self) -> Self:
         other = object.__new__(type(self))
-        for name, value in self.__dict__.items():
-            setattr(other, name, value)
+        for name in ("parts", "space", "rows", "dtype", "warp", "walls", "_ends", "_is_plain"):
+            setattr(other, name, getattr(self, name))
         return other
 
     def with_bandwidth(self, bandwidth: Bandwidth) -> Self:
         """Sharing what was sorted and packed. The kernels keep their scales."""
-        other = self._copy()
+        other = self._without_mixture()
         other.mixture = self.mixture.with_bandwidth(
             bandwidth._replace(scales=self.mixture.bandwidth.scales)
         )
@@ -133,7 +133,7 @@ class Density:
 
     def grouped(self, groups: Tensor) -> Self:
         """So that ``exclude`` names one of the ``groups`` (rows,), numbered from 0, and all its rows."""
-        other, owners = self._copy(), self.parts.owners
+        other, owners = self._without_mixture(), self.parts.owners
         other.mixture = self.mixture.owned_by(
             groups if owners is None else groups[owners], self.rows
         )

@@ -44,6 +44,8 @@ class _EveryImage(NamedTuple):
 class FoldedMixture(Mixture):
     """One density (B = 1) whose kernels are reflected at bounds and wrapped around periods."""
 
+    _FIELDS = (*Mixture._FIELDS, "start", "box", "window", "tolerance")
+
     def __init__(
         self,
         centres: Tensor,
@@ -75,7 +77,6 @@ class FoldedMixture(Mixture):
 
     def _changed(self, **attributes: object) -> Self:
         other = super()._changed(**attributes)
-        other.__dict__.pop("_every_image", None)
         other._measure_kernels()
         return other
 

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Hashable
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -45,6 +45,12 @@ class Mixture:
     that sorted copies are kept. ``make_mixture`` picks the class for a space.
     """
 
+    # Listed, since torch.compile cannot always read an object's ``__dict__``.
+    _FIELDS: ClassVar[tuple[str, ...]] = (
+        *("centres", "bandwidth", "kernel", "weights", "space", "rtol", "metric"),
+        *("reference", "owners", "inside", "_kept"),
+    )
+
     def __init__(
         self,
         centres: Tensor,
@@ -75,8 +81,8 @@ class Mixture:
 
     def _changed(self, **attributes: object) -> Self:
         other = object.__new__(type(self))
-        for name, value in (*self.__dict__.items(), *attributes.items()):
-            setattr(other, name, value)
+        for name in self._FIELDS:
+            setattr(other, name, attributes.get(name, getattr(self, name)))
         return other
 
     def with_bandwidth(self, bandwidth: Bandwidth) -> Self:

@@ -19,6 +19,7 @@ _TENSORS = 8
 class OpaqueFoldedMixture(Mixture):
     """Differentiable in the queries and the bandwidth."""
 
+    _FIELDS = (*Mixture._FIELDS, "walls")
     walls: Tensor | None = None  # (2, D), in place of the space's own
 
     def log_sum(

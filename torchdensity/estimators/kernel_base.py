@@ -15,7 +15,7 @@ from torchdensity._model.density import Density
 from torchdensity._model.parts import Parts
 from torchdensity._model.questions import sampled_levels
 from torchdensity._model.space import Space
-from torchdensity._runtime.arguments import as_generator, check_rtol
+from torchdensity._runtime.arguments import as_generator, check_rtol, nan_if_no_such_row
 from torchdensity._runtime.tensors import as_float_tensor, cast, widest_float
 from torchdensity._runtime.upstream import is_transformed, revision
 from torchdensity._selection.selection import check_usable
@@ -239,7 +239,10 @@ class KernelModel(CalibratedDensity):
         density = self._density(query.dtype)
         rows = excluded_rows(exclude, shape, self.data_)
         query = cast(query, density.dtype)[None]
-        return density.log_prob(query, None if rows is None else rows[None]).reshape(shape)
+        if rows is None:
+            return density.log_prob(query).reshape(shape)
+        value = density.log_prob(query, rows[None]).reshape(shape)
+        return nan_if_no_such_row(value, exclude, len(self.data_))
 
     def loo_log_prob(self) -> Tensor:
         """Each training row's log density without its own kernels, (N,).

@@ -6,7 +6,13 @@ from torch import Tensor
 
 from torchdensity._kernels.lookup import KernelLike
 from torchdensity._model.mixture import batched_mixture
-from torchdensity._runtime.arguments import ARRAYS, per_point, point_sets, query_rows
+from torchdensity._runtime.arguments import (
+    ARRAYS,
+    nan_if_no_such_row,
+    per_point,
+    point_sets,
+    query_rows,
+)
 from torchdensity._runtime.masks import fill_masked, masked_weights, read_mask, without_padding
 from torchdensity._runtime.tables import labels_of, per_column
 
@@ -68,6 +74,6 @@ def kde_log_prob(
     mixture, batch = batched_mixture(
         query, data, bandwidth, kernel, weights, bandwidth_type, scales, rtol
     )
-    exclude = query_rows(exclude, query, data, batch)
-    value = batch.unfold(mixture.log_prob(batch.fold_queries(query, 1), exclude))
-    return fill_masked(value, query_mask)
+    rows = query_rows(exclude, query, data, batch)
+    value = batch.unfold(mixture.log_prob(batch.fold_queries(query, 1), rows))
+    return fill_masked(nan_if_no_such_row(value, exclude, data.shape[-2]), query_mask)
