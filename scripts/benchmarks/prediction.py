@@ -134,6 +134,15 @@ def learn(device, n, dim, model):
         widths = torch.as_tensor(widths).abs()
         return _log_loss(x, y, widths) if conditional else _squared_error(x, y, degree, widths)
 
+    def quick_objective(widths):
+        """The same, by this package: what statsmodels' optimiser climbs here."""
+        widths, rows = torch.as_tensor(widths).abs(), torch.arange(n)
+        if not conditional:
+            return float((td.KernelRegressor(widths, degree).fit(x, y).loo_predict() - y).square().mean())
+        pairs = ((x, widths[1:]), (torch.column_stack([y, x]), widths))
+        given, joint = (td.functional.kde_log_prob(z, z, h, exclude=rows) for z, h in pairs)
+        return float((given - joint).mean())
+
     def ours():
         if not conditional:
             return td.KernelRegressor(degree=degree).fit(x.to(device), y).bandwidth_.cpu()
@@ -150,7 +159,7 @@ def learn(device, n, dim, model):
         start = 1.06 * columns.numpy().std(0) * n ** (-1 / (4 + columns.shape[1]))
         scale, options = (n, {"xtol": 1e-3}) if conditional else (1, {})
         found, _, _, evaluations, _ = fmin(
-            lambda h: scale * objective(h),
+            lambda h: scale * quick_objective(h),
             start,
             maxiter=1e3,
             maxfun=1e3,
