@@ -50,9 +50,19 @@ def test_class_densities_match_scipy(monkeypatch, apart, bandwidth, kind):
     for exclude in (None, np.arange(9)):
         kept = np.ones((9, 203)) if exclude is None else 1 - np.eye(9, 203)
         sums, totals = (terms * kept[..., None]).sum(1), (kept * weights) @ np.eye(4)[labels]
-        np.testing.assert_allclose(model.class_log_prob(x[:9], exclude), np.log(sums / totals))
-        posterior = np.log(sums / sums.sum(1, keepdims=True))
+        noise, shares = model.label_noise_, model.priors_.numpy()
+        densities = (1 - noise) * sums / totals + noise * (sums / totals) @ shares[:, None]
+        np.testing.assert_allclose(model.class_log_prob(x[:9], exclude), np.log(densities))
+        posterior = np.log((1 - noise) * sums / sums.sum(1, keepdims=True) + noise * shares)
         np.testing.assert_allclose(model(x[:9], exclude), posterior, atol=1e-9)
+
+
+def test_one_mistake_costs_little_under_any_priors():
+    x, labels = two_classes(200, 0, apart=30)
+    model = td.KernelDensityClassifier().fit(x, labels)
+    assert 5 < log_loss(model, [[0.0]], [1]) < 7
+    joint = model.class_log_prob(x[:5]) + torch.tensor([0.9, 0.1], dtype=torch.float64).log()
+    torch.testing.assert_close(model.set_params(priors=[9, 1])(x[:5]), joint.log_softmax(1))
 
 
 def test_a_column_constant_within_each_class():

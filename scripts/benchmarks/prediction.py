@@ -138,7 +138,9 @@ def learn(device, n, dim, model):
         """The same, by this package: what statsmodels' optimiser climbs here."""
         widths, rows = torch.as_tensor(widths).abs(), torch.arange(n)
         if not conditional:
-            return float((td.KernelRegressor(widths, degree).fit(x, y).loo_predict() - y).square().mean())
+            return float(
+                (td.KernelRegressor(widths, degree).fit(x, y).loo_predict() - y).square().mean()
+            )
         pairs = ((x, widths[1:]), (torch.column_stack([y, x]), widths))
         given, joint = (td.functional.kde_log_prob(z, z, h, exclude=rows) for z, h in pairs)
         return float((given - joint).mean())

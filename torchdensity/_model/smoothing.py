@@ -54,9 +54,17 @@ def row_numbers(data: Tensor) -> Tensor:
     return torch.arange(data.shape[1], device=data.device).expand(len(data), -1)
 
 
-def log_posterior(log_joint: Tensor, log_priors: Tensor) -> Tensor:
-    """Bayes' rule over the last axis; where no class reaches a query, the priors answer."""
+def log_posterior(log_joint: Tensor, log_priors: Tensor, noise: float = 0.0) -> Tensor:
+    """Bayes' rule over the last axis; where no class reaches a query, the priors answer.
+
+    A share ``noise`` of all labels is taken to be drawn from the priors, whatever the query.
+    """
     unreached = log_joint.detach().amax(-1, keepdim=True) == -math.inf
     if not unreached.is_cpu or is_transformed() or unreached.any():
         log_joint = torch.where(unreached, log_priors, log_joint)
-    return log_joint.log_softmax(-1)
+    if not noise:
+        return log_joint.log_softmax(-1)
+    floor = noise * log_priors.exp()
+    # A class of no weight is kept clear of log(0), whose gradient would be NaN.
+    mixed = torch.add(floor + (floor == 0), log_joint.softmax(-1), alpha=1 - noise)
+    return mixed.log_().masked_fill_(floor == 0, -math.inf)

@@ -97,7 +97,9 @@ def _cross_fitted(
     data, wide = request.data, widest_float(request.data.device)
     numbers, codes = columns.split(data)
     assert codes is not None
-    groups = torch.arange(len(data), device="cpu") if request.groups is None else request.groups.cpu()
+    groups = (
+        torch.arange(len(data), device="cpu") if request.groups is None else request.groups.cpu()
+    )
     distinct, groups = groups.unique(return_inverse=True)
     dealt = torch.from_numpy(np.random.default_rng(0).permutation(len(distinct)) % _FOLDS)
     homes, scores = dealt[groups].to(data.device), torch.full_like(data[:, 0], math.nan)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import warnings
 from typing import Any, ClassVar, Self
 
@@ -15,8 +16,8 @@ from torchdensity._model.bandwidth import BANDWIDTH_TYPES, Bandwidth, bandwidth_
 from torchdensity._model.categories import CategoryKernel, Columns, Rows
 from torchdensity._model.classes import ClassDensities
 from torchdensity._model.smoothing import log_posterior
-from torchdensity._runtime.arguments import check_choice
-from torchdensity._runtime.tables import by_label
+from torchdensity._runtime.arguments import check_choice, nan_if_no_such_row
+from torchdensity._runtime.tables import per_column
 from torchdensity._runtime.tensors import cast, widest_float
 from torchdensity._selection.prediction.classes import ClassChoice, choose_classes, class_penalties
 from torchdensity._selection.prediction.holding_out import make_sample
@@ -38,8 +39,9 @@ class KernelDensityClassifier(Stretchable, Classifier):
 
     Args:
         bandwidth: "auto" chooses for the log loss of held-out rows: one bandwidth for all classes
-            unless separate ones win, and how far each kernel moves toward its class's mean. Or as for
-            KernelDensity; a rule is then applied class by class, and the kernels stay on the rows.
+            unless separate ones win, and how far each kernel moves toward its class's mean. It also
+            takes one label in N + 1 to be random, so that no single mistake costs without limit. Or
+            as for KernelDensity; a rule is then applied class by class, and the kernels stay on the rows.
         priors: a list in class order or a mapping from labels; None keeps the classes' shares.
         bandwidth_type: "scalar", "diagonal" or "full"; under "auto", None chooses.
         trainable: let an optimiser stretch the bandwidth, through ``log_stretch``.
@@ -53,8 +55,8 @@ class KernelDensityClassifier(Stretchable, Classifier):
     """
 
     _tensors = ("data_", "targets_", "class_totals_", "weights_", "_widths", "_penalties", "_means")
-    _facts = ("_kernel", "_classes", "_class_dtype", "shrinkage_")
-    _if_absent: ClassVar[dict[str, Any]] = {"shrinkage_": 0.0}
+    _facts = ("_kernel", "_classes", "_class_dtype", "shrinkage_", "label_noise_")
+    _if_absent: ClassVar[dict[str, Any]] = {"shrinkage_": 0.0, "label_noise_": 0.0}
 
     bandwidth: Any
     kernel: KernelLike
@@ -63,6 +65,7 @@ class KernelDensityClassifier(Stretchable, Classifier):
     data_: Tensor
     weights_: Tensor | None
     shrinkage_: float
+    label_noise_: float
     _widths: Tensor  # one bandwidth for all classes, or one for each, along the first axis
     _penalties: Tensor | None
     _means: Tensor | None
@@ -127,6 +130,7 @@ class KernelDensityClassifier(Stretchable, Classifier):
             _widths=choice.bandwidths.contiguous(),
             _penalties=choice.penalties if columns.sizes else None,
             shrinkage_=choice.shrinkage,
+            label_noise_=0.0 if self.trainable else choice.label_noise,
             _means=choice.means,
             _kernel=self.kernel,
             **labels,
@@ -156,7 +160,7 @@ class KernelDensityClassifier(Stretchable, Classifier):
         if not widths[:dim].isnan().any():
             asked = widths[:dim]
         elif not isinstance(asked, str):
-            asked = by_label(asked, names, "bandwidth")
+            asked = per_column(asked, names, "bandwidth")
         request = Request(asked, self.bandwidth_type, kernel, numbers, weights)
         if isinstance(asked, str):
             return ClassChoice(_class_by_class(request, labels), widths[dim:] ** -2)
@@ -224,7 +228,17 @@ class KernelDensityClassifier(Stretchable, Classifier):
     def class_log_prob(self, X: Any, exclude: Any = None) -> Tensor:
         """Log class-conditional densities, (..., D) -> (..., classes)."""
         densities, rows, left_out, shape = self._asked(X, exclude)
-        return densities.log_prob(rows, left_out).reshape(shape)
+        logs = densities.log_prob(rows, left_out)
+        if self.label_noise_:
+            pooled = (logs + self._log_shares(logs.dtype)).logsumexp(1, keepdim=True)
+            kept = logs + math.log1p(-self.label_noise_)
+            logs = kept.logaddexp(pooled + math.log(self.label_noise_)).where(
+                self.class_totals_ > 0, logs
+            )
+        return nan_if_no_such_row(logs.reshape(shape), exclude, len(self.data_), 1)
+
+    def _log_shares(self, dtype: torch.dtype) -> Tensor:
+        return cast((self.class_totals_ / self.class_totals_.sum()).log(), dtype)
 
     def forward(self, X: Any, exclude: Any = None) -> Tensor:
         """Log posteriors, (..., D) -> (..., classes), differentiable in ``X``.
@@ -232,13 +246,18 @@ class KernelDensityClassifier(Stretchable, Classifier):
         ``exclude`` names a training row whose kernel each query leaves out.
         """
         densities, rows, left_out, shape = self._asked(X, exclude)
-        log_priors = (
-            self._cached("priors", lambda _: self.priors_.log())
-            if self.priors is None
-            else self.priors_.log()
-        )
-        joint = densities.log_joint(rows, None if self.priors is None else log_priors, left_out)
-        return log_posterior(joint, cast(log_priors, joint.dtype)).reshape(shape)
+        dtype = rows.numbers.dtype
+        if self.priors is None:
+            joint = densities.log_joint(rows, None, left_out)
+            logs = log_posterior(joint, self._log_shares(dtype), self.label_noise_)
+        else:
+            priors = self.priors_.log()
+            if self.label_noise_:
+                joint = self.class_log_prob(X, exclude).reshape(-1, shape[-1]) + cast(priors, dtype)
+            else:
+                joint = densities.log_joint(rows, priors, left_out)
+            logs = log_posterior(joint, cast(priors, dtype))
+        return nan_if_no_such_row(logs.reshape(shape), exclude, len(self.data_), 1)
 
 
 def _as_bandwidth(widths: Tensor) -> Bandwidth:

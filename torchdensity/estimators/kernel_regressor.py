@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchdensity._model.bandwidth import Bandwidth
 from torchdensity._model.regression import Regression, check_moments, design_for
-from torchdensity._runtime.arguments import check_choice, check_count
+from torchdensity._runtime.arguments import check_choice, check_count, nan_if_no_such_row
 from torchdensity._runtime.tensors import cast, widest_float
 from torchdensity._selection.prediction.holding_out import make_sample, spread_of
 from torchdensity._selection.prediction.widths import regression_widths
@@ -99,7 +99,8 @@ class KernelRegressor(Stretchable, Predictor):
         dtype = self._dtype_for(query)
         regression, rows = self._regression(dtype), excluded_rows(exclude, shape, self.data_)
         means = regression(self._columns().split(query).to(regression.smoother.dtype), rows)
-        return cast(means, dtype).reshape((*shape, *self._answer_shape()))
+        means = cast(means, dtype).reshape((*shape, *self._answer_shape()))
+        return nan_if_no_such_row(means, exclude, len(self.data_), means.ndim - len(shape))
 
     def _means(self, X: Any) -> Tensor:
         means: Tensor = self(X)

@@ -16,9 +16,18 @@ from torchdensity._model.smoothing import (
     relative_log_weights,
     row_numbers,
 )
-from torchdensity._runtime.arguments import Batch, check_count, per_point, point_sets, query_rows
+from torchdensity._runtime.arguments import (
+    ARRAYS,
+    Batch,
+    check_count,
+    nan_if_no_such_row,
+    per_point,
+    point_sets,
+    query_rows,
+)
 from torchdensity._runtime.arrays import plain_array
 from torchdensity._runtime.masks import fill_masked, masked_weights, read_mask, without_padding
+from torchdensity._runtime.tables import labels_of, per_column
 from torchdensity._runtime.tensors import as_float_tensor, cast
 
 
@@ -58,6 +67,8 @@ def kernel_mean(
     >>> kernel_mean(torch.tensor([[2.0]]), torch.tensor([[1.0], [3.0]]), torch.tensor([4.0, 8.0]), 1.0)
     tensor([6.])
     """
+    if not isinstance(data, ARRAYS):
+        bandwidth = per_column(bandwidth, labels_of(data), "bandwidth")
     query, data = point_sets(query, data)
     values = as_float_tensor(values, "values", data.device)
     flat = values.ndim == 1
@@ -123,6 +134,8 @@ def class_log_posterior(
     >>> class_log_posterior(torch.tensor([[2.0]]), data, [0, 1], 1.0).exp()
     tensor([[0.5000, 0.5000]])
     """
+    if not isinstance(data, ARRAYS):
+        bandwidth = per_column(bandwidth, labels_of(data), "bandwidth")
     query, data = point_sets(query, data)
     labels, name = _class_numbers(labels, data), kernel_name(kernel)
     if num_classes is None:
@@ -186,9 +199,13 @@ class _Call(NamedTuple):
     carried: Tensor  # (B, N, V): the values or the labels
     batch: Batch
     query_mask: Tensor | None
+    exclude: Any
 
     def answer(self, result: Tensor) -> Tensor:
-        return fill_masked(self.batch.unfold(result), self.query_mask, 1)
+        result = nan_if_no_such_row(
+            self.batch.unfold(result), self.exclude, self.carried.shape[1], 1
+        )
+        return fill_masked(result, self.query_mask, 1)
 
 
 def _read(
@@ -222,4 +239,4 @@ def _read(
         query_ids=rows,
         data_ids=None if rows is None else row_numbers(data),
     )
-    return _Call(terms, batch.fold(carried, 2), batch, query_mask)
+    return _Call(terms, batch.fold(carried, 2), batch, query_mask, exclude)

@@ -17,8 +17,8 @@ from torchdensity._runtime.compiling import Jit, entry, inner, stage
 from torchdensity._runtime.threads import compiled_team
 
 VARIANTS = [()]
-# Pairs times (D + V + 20) that keep a thread busy for about ten microseconds.
-_WORK_FOR_A_THREAD = 1_000_000
+# Pairs times (D + V + 20) that keep a thread busy for about twenty microseconds.
+_WORK_FOR_A_THREAD = 2_000_000
 _LINE = 16  # spare elements, so that a buffer can start on a cache line
 # Coordinates, in either unit, whose squared differences cannot overflow float32.
 _LARGEST = 1e15

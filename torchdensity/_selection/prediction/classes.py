@@ -27,6 +27,7 @@ _FEWEST_ROWS, _ROWS_PER_CLASS, _MOST_ROWS = 5000, 10, 30_000
 _MOST_OWN_WIDTHS, _MOST_MATRIX_AXES = 64, 512
 # One row's log loss counts as no more than this, so that a wrong label cannot blur every kernel.
 _WORST_LOSS = 30.0
+_FEWEST_FOR_NOISE = 100
 
 
 class ClassChoice(NamedTuple):
@@ -34,6 +35,7 @@ class ClassChoice(NamedTuple):
     penalties: Tensor  # (K,)
     shrinkage: float = 0.0  # the share of the way from each row to its class's mean
     means: Tensor | None = None  # (classes, D), if they shrink
+    label_noise: float = 0.0
 
 
 class _Model(NamedTuple):
@@ -190,7 +192,9 @@ def choose_classes(sample: Sample, classes: int, kind: str | None, kernel: str) 
     widths = widths * (frame.log_ratios[0] * settings[-1]).exp() if settings[-1] > 0 else widths
     means = centre + class_means(whole, labels, classes, whole.usual) * whole.units
     bandwidths = frame.in_data_units(widths, whole.units)
-    return ClassChoice(bandwidths, settings[axes:-2] ** -2, shrinkage, means if shrinkage else None)
+    # No sample can show that mistakes are rarer than one in its own size.
+    penalties, noise = settings[axes:-2] ** -2, 1 / (max(count, _FEWEST_FOR_NOISE) + 1)
+    return ClassChoice(bandwidths, penalties, shrinkage, means if shrinkage else None, noise)
 
 
 def class_penalties(sample: Sample, classes: int, bandwidth: Bandwidth, kernel: str) -> Tensor:
