@@ -4,7 +4,6 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
 from typing import Self
 
 import torch
@@ -234,7 +233,7 @@ class LowRankCovariances(LocalCovariances):
         """U (rows, R, D)."""
         return self._loaded(rows, centred_rows(anchors, self.neighbours[rows]))
 
-    @cached_property
+    @property
     def _base_matrix(self) -> Tensor:
         return _wide(self.base).diag_embed() if self.base.ndim == 1 else _wide(self.base)
 

@@ -1,6 +1,5 @@
 """The pairs with equal ids, which a lattice has added in and which must be taken back out."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -73,8 +72,9 @@ def _within_groups(problem: Problem, weights: Tensor | None, whole: Tensor, exac
         problem.scale, (0, own.shape[2]), value=_BETWEEN_GROUPS * widest
     )
     moments = Moments.SECOND if problem.moments else Moments.NONE
-    changes = {"scale": scale, "moments": moments, "tolerance": problem.tolerance / 16}
-    sums = exact(dataclasses.replace(problem, queries=queries, points=points, **changes))[0]
+    sums = exact(Problem(queries, points, scale, problem.kernel, moments, problem.tolerance / 16))[
+        0
+    ]
     first, second = (range(start, start + dim) for start in (FIRST, FIRST + scale.shape[1]))
     columns = [TOTAL, *first, *second, SLOPE] if moments else [TOTAL]
     return sums[:, columns] * sums[:, LOG_UNIT, None].exp()

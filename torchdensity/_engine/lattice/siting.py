@@ -131,7 +131,7 @@ def choose_site(
     best, saving = None, 0.0
     for number, box in enumerate(_boxes(queries, source)):
         served = ((queries >= box[0]) & (queries <= box[1])).all(1).mean()
-        reads, options = served * count, []
+        reads, options = served * count, list[tuple[float, Plot | None, float, Band]]()
         for place in reversed(range(len(bands))):
             band = bands[place]
             covered = _overlap(grown(box, reach * band.widest), band.extent)

@@ -36,16 +36,18 @@ _LIGHTEST = -50.0
 def _profile(kernel: Kernel) -> Array | None:
     """Coefficients of the powers of distance / reach, if a polynomial gives the kernel to rounding."""
 
-    def shape(r2: Array) -> Array:
-        return kernel.log_profile(torch.from_numpy(r2 * kernel.reach**2)).exp().numpy()
+    def shape(power: Array, step: int) -> Array:
+        """At these values of (distance / reach)^step."""
+        r2 = torch.from_numpy(power ** (2 / step) * kernel.reach**2)
+        return kernel.log_profile(r2).exp().numpy()
 
     r = np.linspace(0, 0.999, 97)
     for step, degree in itertools.product((2, 1), range(10)):
-        fit = Chebyshev.interpolate(lambda z, step=step: shape(z ** (2 / step)), degree, [0, 1])
+        fit = Chebyshev.interpolate(shape, degree, [0, 1], (step,))
         found = np.zeros(step * degree + 1)
         found[::step] = fit.convert(kind=Polynomial).coef
         for choice in (found.round(), found):
-            if np.abs(Polynomial(choice)(r) - shape(r * r)).max() < _FIT_ERROR:
+            if np.abs(Polynomial(choice)(r) - shape(r, 1)).max() < _FIT_ERROR:
                 return choice
     return None
 
@@ -133,8 +135,8 @@ def _ruling(problem: Problem) -> Ruling | None:
     if (np.spacing(np.abs(origin)) * scale > cell / 8).any():
         return None
     return Ruling(
-        *origin, *scale, cell, strip, cell_bits, strip_bits, int(tile / cell), round(tile / strip) or 1,
-        neighbours, _FIT_ERROR + growth * 1e-15,
+        origin[0], origin[1], scale[0], scale[1], cell, strip, cell_bits, strip_bits,
+        int(tile / cell), round(tile / strip) or 1, neighbours, _FIT_ERROR + growth * 1e-15,
     )  # fmt: skip
 
 

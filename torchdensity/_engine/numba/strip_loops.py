@@ -1,7 +1,4 @@
-"""The compiled loops for compact kernels on strips; ``lattice/strips.py`` has the idea.
-
-Sorted points come in runs of eight. A key is a strip's number, then a cell's along it.
-"""
+"""Each block of queries visits the strips within its reach, and adds up their points."""
 
 import functools
 import math
@@ -16,38 +13,28 @@ from torchdensity._engine.lattice.strips import QUERIES_IN_BLOCK as BLOCK
 from torchdensity._engine.numba.lanes import (
     accumulate,
     call,
-    lane_sum,
     load_some,
     pointer,
     prefetch,
-    store,
     widened,
+)
+from torchdensity._engine.numba.strip_pairs import LISTED_RUNS
+from torchdensity._engine.numba.strip_points import (
+    LOOK_AHEAD,
+    RUN,
+    X_RESIDUAL,
+    Y_RESIDUAL,
+    X,
+    Y,
+    copy_row,
+    place_of,
 )
 from torchdensity._runtime.compiling import Jit, entry, inner
 
-RUN = 8
-# The rows of a run of points, and of a block of queries; a cloud without residuals has three.
-X, Y, WEIGHT, X_RESIDUAL, Y_RESIDUAL = range(5)
-LISTED_RUNS = 64
-# After a block's rows come the two scales and the edge, and then room for the listed runs.
-CONSTANTS, PACKED = 5 * BLOCK, 6 * BLOCK
-BLOCK_SIZE = PACKED + 4 * RUN * (LISTED_RUNS + 16)
 MOST_TILES, MOST_STRIPS = 32, 256  # more than one block can reach
-LOOK_AHEAD = 16
 _WIDEST_BLOCK = 0.5
 # Covers the rounding of positions, and the slack that keeps a point on the edge inside.
 _MARGIN = 1e-5
-# Replaced in each variant.
-_term: Jit = None
-_square: Jit = None
-_RESIDUALS = False
-
-
-class Strips(NamedTuple):
-    runs: Array  # (runs, rows, RUN); padding has no weight
-    firsts: Array  # each run's first key, then LOOK_AHEAD + 1 that are greater than any
-    totals: Array  # (runs + 1, monomials): of the earlier runs in the same tile and strip
-    stops: Array  # the first run from here on that leaves its tile or strip
 
 
 @intrinsic
@@ -60,155 +47,6 @@ def _count_below(context: Jit, lanes: Jit, limit: Jit) -> Jit:
         return builder.zext(builder.ctpop(mask), values[1].type)
 
     return types.int64(lanes, types.int64), generate
-
-
-def add_by_differences(queries: Jit, runs: Jit, listed: Jit, count: int, sums: Jit) -> int:
-    """Subtracting first keeps a point that lies exactly on the edge inside, as the exact path does."""
-    x, y = load_some(queries, X * BLOCK, BLOCK), load_some(queries, Y * BLOCK, BLOCK)
-    x_scale, y_scale, edge = queries[CONSTANTS], queries[CONSTANTS + 1], queries[CONSTANTS + 2]
-    total = load_some(queries, WEIGHT * BLOCK, BLOCK)
-    for k in range(count):
-        run = pointer(runs, listed[k] * (5 if _RESIDUALS else 3) * RUN)
-        for j in range(RUN):
-            u, v = x - run[X * RUN + j], y - run[Y * RUN + j]
-            if _RESIDUALS:
-                u += load_some(queries, X_RESIDUAL * BLOCK, BLOCK) - run[X_RESIDUAL * RUN + j]
-                v += load_some(queries, Y_RESIDUAL * BLOCK, BLOCK) - run[Y_RESIDUAL * RUN + j]
-            u, v = u * x_scale, v * y_scale
-            total += _term(_square(u, v), edge) * run[WEIGHT * RUN + j]
-    accumulate(sums, 0, total)
-    return 0
-
-
-def add_by_products(queries: Jit, runs: Jit, listed: Jit, count: int, sums: Jit) -> int:
-    """About the block's first query, where everything is so near that products lose nothing."""
-    x_scale, y_scale, edge = queries[CONSTANTS], queries[CONSTANTS + 1], queries[CONSTANTS + 2]
-    x_centre, y_centre, packed = queries[X * BLOCK], queries[Y * BLOCK], pointer(queries, PACKED)
-    for k in range(count):
-        run = pointer(runs, listed[k] * (5 if _RESIDUALS else 3) * RUN)
-        u, v = load_some(run, X * RUN, RUN) - x_centre, load_some(run, Y * RUN, RUN) - y_centre
-        if _RESIDUALS:
-            u, v = (
-                u + load_some(run, X_RESIDUAL * RUN, RUN),
-                v + load_some(run, Y_RESIDUAL * RUN, RUN),
-            )
-        u, v = u * x_scale, v * y_scale
-        store(packed, 4 * k * RUN, u * -2.0)
-        store(packed, (4 * k + 1) * RUN, v * -2.0)
-        store(packed, (4 * k + 2) * RUN, u * u + v * v)
-        store(packed, (4 * k + 3) * RUN, load_some(run, WEIGHT * RUN, RUN))
-    x = (
-        load_some(queries, X * BLOCK, BLOCK)
-        - x_centre
-        + load_some(queries, X_RESIDUAL * BLOCK, BLOCK)
-    )
-    y = (
-        load_some(queries, Y * BLOCK, BLOCK)
-        - y_centre
-        + load_some(queries, Y_RESIDUAL * BLOCK, BLOCK)
-    )
-    x, y = x * x_scale, y * y_scale
-    even = odd = load_some(queries, WEIGHT * BLOCK, BLOCK)
-    own = x * x + y * y
-    for k in range(count):
-        run = pointer(packed, 4 * k * RUN)
-        for j in range(RUN):
-            r2 = (own + run[2 * RUN + j]) + x * run[j] + y * run[RUN + j]
-            even, odd = odd, even + _term(r2, edge) * run[3 * RUN + j]
-    accumulate(sums, 0, even + odd)
-    return 0
-
-
-@functools.partial(inner, forceinline=True)
-def _place(position: float, step: float, bits: int) -> int:
-    return int(min(max(position * (1 / step), 0.0), (1 << bits) - 1.0))
-
-
-@entry
-def make_keys(x: Jit, residual: Jit, ruling: Jit, row_bits: int, keys: Jit) -> None:
-    """Each followed by its row number, so that sorting the keys sorts the rows."""
-    last = x.shape[1] - 1
-    for i in range(len(x)):
-        u, v = x[i, 0] - ruling.x, x[i, last] - ruling.y
-        if residual.size:
-            u, v = u + residual[i, 0], v + residual[i, last]
-        strip = _place(v * ruling.y_scale, ruling.strip, ruling.strip_bits)
-        cell = _place(u * ruling.x_scale, ruling.cell, ruling.cell_bits)
-        keys[i] = (((strip << ruling.cell_bits) + cell) << row_bits) + i
-
-
-@functools.partial(inner, forceinline=True)
-def _copy_row(x: Jit, residual: Jit, row: int, target: Jit, stride: int) -> None:
-    last = x.shape[1] - 1
-    target[X * stride], target[Y * stride] = x[row, 0], x[row, last]
-    if residual.size:
-        target[X_RESIDUAL * stride], target[Y_RESIDUAL * stride] = (
-            residual[row, 0],
-            residual[row, last],
-        )
-
-
-@inner
-def _tile_centre(key: int, ruling: Jit) -> tuple[float, float]:
-    """In the data's units, so that subtracting it is exact."""
-    column = (key & ((1 << ruling.cell_bits) - 1)) // ruling.cells_in_tile
-    row = (key >> ruling.cell_bits) // ruling.strips_in_tile
-    x = (column + 0.5) * ruling.cells_in_tile * ruling.cell / ruling.x_scale
-    y = (
-        (row + 0.5) * ruling.strips_in_tile * ruling.strip / ruling.y_scale
-        if ruling.y_scale
-        else 0.0
-    )
-    return ruling.x + x, ruling.y + y
-
-
-@entry
-def fill_strips(
-    x: Jit,
-    residual: Jit,
-    weights: Jit,
-    keys: Jit,
-    row_bits: int,
-    ruling: Jit,
-    powers: Jit,
-    strips: Jit,
-    tiles: Jit,
-) -> None:
-    """``tiles`` gets the centre of each run's."""
-    count, mask, runs = len(keys), (1 << row_bits) - 1, len(strips.runs)
-    for r in range(runs):
-        strips.firsts[r] = keys[r * RUN] >> row_bits
-        run = pointer(strips.runs, r * strips.runs.shape[1] * RUN)
-        for j in range(RUN):
-            prefetch(pointer(x, 0), (keys[min(r * RUN + j + 32, count - 1)] & mask) * x.shape[1])
-            row = keys[min(r * RUN + j, count - 1)] & mask
-            _copy_row(x, residual, row, pointer(run, j), RUN)
-            run[WEIGHT * RUN + j] = (weights[row] if weights.size else 1) * (r * RUN + j < count)
-    cells, end, centre = (1 << ruling.cell_bits) - 1, -1, (0.0, 0.0)
-    for r in range(runs):
-        key = strips.firsts[r]
-        if key >= end:
-            centre, within = _tile_centre(key, ruling), (key & cells) % ruling.cells_in_tile
-            end = min(key - within + ruling.cells_in_tile, key | cells)
-            for m in range(len(powers)):
-                strips.totals[r, m] = 0
-        tiles[r, 0], tiles[r, 1] = centre
-        strips.stops[r] = r if strips.firsts[r + 1] >= end else -1
-        run = pointer(strips.runs, r * strips.runs.shape[1] * RUN)
-        u, v = widened(load_some(run, X * RUN, RUN)), widened(load_some(run, Y * RUN, RUN))
-        u, v = u - centre[0], v - centre[1]
-        if residual.size:
-            u += widened(load_some(run, X_RESIDUAL * RUN, RUN))
-            v += widened(load_some(run, Y_RESIDUAL * RUN, RUN))
-        u, v = u * ruling.x_scale, v * ruling.y_scale
-        term = start = widened(load_some(run, WEIGHT * RUN, RUN))
-        for m in range(len(powers)):
-            if m and powers[m, 0] == 0:
-                term = start = start * v
-            strips.totals[r + 1, m] = strips.totals[r, m] + lane_sum(term)
-            term *= u
-    for r in range(runs - 2, -1, -1):
-        strips.stops[r] = strips.stops[r + 1] if strips.stops[r] < 0 else r
 
 
 @functools.partial(inner, forceinline=True)
@@ -297,8 +135,8 @@ def _sum_block(
     pairs, listed = (block, pointer(strips.runs, 0), sums), pointer(space.listed, 0)
     for lane in range(BLOCK):
         sums[lane] = 0
-    lowest = _place(bottom - 1 - _MARGIN, ruling.strip, ruling.strip_bits)
-    highest = _place(top + 1 + _MARGIN, ruling.strip, ruling.strip_bits)
+    lowest = place_of(bottom - 1 - _MARGIN, ruling.strip, ruling.strip_bits)
+    highest = place_of(top + 1 + _MARGIN, ruling.strip, ruling.strip_bits)
     done, waiting, used, weight, stage = 0, 0, 0, 0.0, settings.add_pairs
     for strip in range(lowest, highest + 1):
         near = far = 0.0
@@ -311,14 +149,14 @@ def _sum_block(
         outer = 1.0 if settings.square else math.sqrt(max(1 + _MARGIN - near * near, 0.0))
         sure = 1.0 if settings.square else math.sqrt(max(1 - far * far, 0.0))
         base, cursors = strip << ruling.cell_bits, pointer(space.cursors, strip % MOST_STRIPS * 6)
-        key = base + _place(left - outer - _MARGIN, ruling.cell, ruling.cell_bits)
+        key = base + place_of(left - outer - _MARGIN, ruling.cell, ruling.cell_bits)
         done = max(_seek(firsts, count, cursors, key) - 1, done)
         for side in range(1 + expansion.two_sided if by_powers and far < 1 else 0):
             start = right if side else right - sure
             stop = left if expansion.two_sided and not side else left + sure
-            key = base + _place(start + _MARGIN, ruling.cell, ruling.cell_bits) + 1
+            key = base + place_of(start + _MARGIN, ruling.cell, ruling.cell_bits) + 1
             r = max(_seek(firsts, count, pointer(cursors, 1 + 2 * side), key), done)
-            key = base + _place(stop - _MARGIN, ruling.cell, ruling.cell_bits)
+            key = base + place_of(stop - _MARGIN, ruling.cell, ruling.cell_bits)
             last = _seek(firsts, count, pointer(cursors, 2 + 2 * side), key) - 1
             while r < last:
                 end = min(strips.stops[r], last)
@@ -345,7 +183,7 @@ def _sum_block(
                         prefetch(pointer(strips.totals, 0), (at + 4) * size)
                         prefetch(pointer(strips.runs, 0), (at + 4) * strips.runs.shape[1] * RUN)
                 r = end + 1
-        key = base + _place(right + outer + _MARGIN, ruling.cell, ruling.cell_bits) + 1
+        key = base + place_of(right + outer + _MARGIN, ruling.cell, ruling.cell_bits) + 1
         end = max(_seek(firsts, count, pointer(cursors, 5), key), done)
         waiting, done = _list_runs(listed, pairs, stage, waiting, done, end), end
     call(stage, block, pairs[1], listed, waiting, sums)
@@ -379,7 +217,7 @@ def sum_queries(
             prefetch(pointer(x, 0), coming * x.shape[1])
             prefetch(pointer(out, 0), 2 * coming)
             own = pointer(block, count)
-            _copy_row(x, residual, keys[first + count] & mask, own, BLOCK)
+            copy_row(x, residual, keys[first + count] & mask, own, BLOCK)
             u = (own[X * BLOCK] - ruling.x + own[X_RESIDUAL * BLOCK]) * ruling.x_scale
             v = (own[Y * BLOCK] - ruling.y + own[Y_RESIDUAL * BLOCK]) * ruling.y_scale
             wide = max(max(right, u) - min(left, u), max(top, v) - min(bottom, v))

@@ -12,6 +12,7 @@ from torchdensity._engine.columns import Moments
 from torchdensity._engine.lattice import strips as method
 from torchdensity._engine.lattice.design import Array
 from torchdensity._engine.numba import strip_loops as loops
+from torchdensity._engine.numba import strip_pairs, strip_points
 from torchdensity._engine.numba.lanes import lanewise, xp
 from torchdensity._engine.problem import Cloud, Problem, Store
 from torchdensity._kernels.formulas import KERNELS, rebind
@@ -38,7 +39,7 @@ def _pair_stage(name: str, dim: int, residuals: bool, dtype: Jit) -> Jit:
     own = pointer(numba.from_dtype(dtype))
     arguments = own, own, pointer(types.int32), types.intp, pointer(types.float64)
     scope = {"_square": lanewise(square), "_term": lanewise(term), "_RESIDUALS": residuals}
-    loop = loops.add_by_differences if dim == 1 or steps else loops.add_by_products
+    loop = strip_pairs.add_by_differences if dim == 1 or steps else strip_pairs.add_by_products
     return stage(loop, f"{name}_{dim}{int(residuals)}", arguments, **scope)
 
 
@@ -54,18 +55,18 @@ def _sorted_keys(cloud: Cloud, ruling: method.Ruling) -> tuple[Array, int]:
     # More queries than points may need bits that only the order of the queries can spare.
     excess = max(row_bits + ruling.cell_bits + ruling.strip_bits - 63, 0)
     ruling = ruling._replace(cell=ruling.cell * 2**excess, cell_bits=ruling.cell_bits - excess)
-    loops.make_keys(*_arrays(cloud), ruling, row_bits, keys)
+    strip_points.make_keys(*_arrays(cloud), ruling, row_bits, keys)
     keys.sort()
     return keys, row_bits
 
 
 def _lay_out(
     points: Cloud, ruling: method.Ruling, weights: Tensor | None, powers: Array
-) -> tuple[loops.Strips, Array]:
-    (x, residual), count = _arrays(points), -(-points.coords.shape[1] // loops.RUN)
-    strips = loops.Strips(
-        np.empty((count, 5 if len(residual) else 3, loops.RUN), x.dtype),
-        np.full(count + loops.LOOK_AHEAD + 1, np.iinfo(np.int64).max),
+) -> tuple[strip_points.Strips, Array]:
+    (x, residual), count = _arrays(points), -(-points.coords.shape[1] // strip_points.RUN)
+    strips = strip_points.Strips(
+        np.empty((count, 5 if len(residual) else 3, strip_points.RUN), x.dtype),
+        np.full(count + strip_points.LOOK_AHEAD + 1, np.iinfo(np.int64).max),
         np.empty((count + 1, len(powers))),
         np.empty(count, np.int32),
     )
@@ -73,7 +74,7 @@ def _lay_out(
         np.empty((count, 2)),
         np.empty(0, x.dtype) if weights is None else as_array(weights),
     )
-    loops.fill_strips(
+    strip_points.fill_strips(
         x, residual, each, *_sorted_keys(points, ruling), ruling, powers, strips, tiles
     )
     return strips, tiles
@@ -107,13 +108,13 @@ def sums(
 
     def run(first: int, last: int) -> None:
         space = loops.Space(
-            np.zeros(loops.BLOCK_SIZE, x.dtype),
-            np.empty(loops.BLOCK + size),
+            np.zeros(strip_pairs.BLOCK_SIZE, x.dtype),
+            np.empty(method.QUERIES_IN_BLOCK + size),
             np.empty((loops.MOST_TILES, 3 + size)),
-            np.empty(loops.LISTED_RUNS + 16, np.int32),
+            np.empty(strip_pairs.LISTED_RUNS + 16, np.int32),
             np.zeros(6 * loops.MOST_STRIPS, np.intp),
         )
-        space.block[loops.CONSTANTS :][:3] = scale[0], scale[-1], kernel.edge(problem.dtype)
+        space.block[strip_pairs.CONSTANTS :][:3] = scale[0], scale[-1], kernel.edge(problem.dtype)
         loops.sum_queries(
             x, residual, keys, *kept["points"], ruling, expansion, settings, space, out, first, last
         )

@@ -2,6 +2,7 @@
 
 # Triton builds tuples only by adding them.
 # ruff: noqa: RUF005
+# mypy: disable-error-code="assignment"
 
 import triton
 import triton.language as tl
