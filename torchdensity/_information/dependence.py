@@ -54,7 +54,7 @@ def _overcount(y: Tensor, residuals: Tensor, joint: Gaussian, sample: Sample) ->
 
 def dependence(margins: Margins, split: int) -> Tensor:
     """(B, 1, 1), between the columns before ``split`` and the rest."""
-    sample, scores = margins.sample, margins.scores()
+    sample, scores = margins.sample, margins.scores(margins.mix())
     (batch, width, _), x, y = scores.shape, scores[:, :split], scores[:, split:]
     both = torch.cat([scores, torch.cat([x, pick(y, sample.drawn_rows())], 1)])
     pair = sample.twice()
@@ -64,7 +64,7 @@ def dependence(margins: Margins, split: int) -> Tensor:
     near = among_themselves(whitened, pair)
     extras = []
     for k in (NEIGHBORS, _CLOSE_NEIGHBORS):
-        peaked = pair.mean(log_density(near.nearest(k), dim.repeat(2, 1, 1), pair))
+        peaked = pair.mean(log_density(near.nearest(k), torch.cat([dim, dim]), pair))
         extras.append(peaked[:batch] - peaked[batch:])
     noise = standard_error(dim, sample.size / 2)
     # Uneven weights make a few neighbours far less sure.

@@ -86,7 +86,7 @@ def divergence(p: Sample, q: Sample) -> Tensor:
         overlap = 1 - 2 * (p.mean(x) - q.mean(y)).abs()
         return ramp(overlap / 0.1 - 0.5)
 
-    x, y = pool.split(margins.scores(volume, overlapping))
+    x, y = pool.split(margins.scores(margins.mix(volume, overlapping)))
     of_p, of_q = Gaussian.of(x, p), Gaussian.of(y, q)
     dim = margins.dim
 
@@ -96,7 +96,7 @@ def divergence(p: Sample, q: Sample) -> Tensor:
     x, y = (torch.cat([a, b]) for a, b in ((x, twin_x), (y, twin_y)))
     if shared is not None:
         shared = torch.cat([shared, torch.full_like(shared, -1)])
-    found = _by_neighbors(x, y, p.twice(), q.twice(), dim.repeat(2, 1, 1), shared)
+    found = _by_neighbors(x, y, p.twice(), q.twice(), torch.cat([dim, dim]), shared)
     found, residual = found[:batch], found[:batch] - found[batch:]
 
     formula = _between_gaussians(of_p, of_q)

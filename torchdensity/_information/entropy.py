@@ -30,18 +30,19 @@ def sample_entropy(sample: Sample) -> Tensor:
     sample, width = margins.sample, sample.columns.shape[1]
     if width == 1:
         return margins.entropies()
-    scores = margins.scores(lambda columns: Gaussian.of(columns, sample).volume)
+    mix = margins.mix(lambda columns: Gaussian.of(columns, sample).volume)
     # Whitening and the maps both push separate clusters together, so plainer columns are tried too.
-    plain, fit, dim = margins.tamed(scores), Gaussian.of(scores, sample), margins.dim
+    plain, scores = margins.only_for_tails(mix), margins.scores(mix)
+    fit, dim = Gaussian.of(scores, sample), margins.dim
     if sample.even and not may_hold(~margins.varies):
         expected = _of_even_twin(width, scores.shape[2], scores.device)
     else:
         expected = _peakedness(standard_twin(sample, width, margins.varies), dim, sample)
-    both = torch.cat([fit.whiten(scores), plain])
-    of_whitened, of_plain = _peakedness(both, dim.repeat(2, 1, 1), sample.twice()).chunk(2)
+    both = torch.cat([fit.whiten(scores), margins.scores(plain)])
+    of_whitened, of_plain = _peakedness(both, torch.cat([dim, dim]), sample.twice()).chunk(2)
 
     noise = standard_error(dim, sample.size / 2)
     volume = fit.volume_along(margins.varies) + lost_volume(sample.size, dim, width)
-    first = margins.entropy_taken(scores) + volume - beyond_noise(of_whitened - expected, noise)
+    first = margins.entropy_taken(mix) + volume - beyond_noise(of_whitened - expected, noise)
     second = margins.entropy_taken(plain) - (of_plain - expected)
     return dim * NORMAL_ENTROPY - larger(-first, -second, 2 * noise)

@@ -90,7 +90,7 @@ def about_labels(margins: Margins, labels: Groups) -> Tensor:
     """(B, 1, 1). Each way of predicting falls short somewhere, so the best one counts."""
     sample = margins.sample
     classes, entropy = _Classes(labels, sample), label_entropy(labels, sample)
-    scores = margins.scores(lambda columns: classes.within(columns).volume)
+    scores = margins.scores(margins.mix(lambda columns: classes.within(columns).volume))
     linear = torch.where(
         labels.count <= _MOST_FITTED, entropy + classes.log_likelihood(scores), 0.0
     )
@@ -98,11 +98,11 @@ def about_labels(margins: Margins, labels: Groups) -> Tensor:
     near = among_themselves(scores, sample, _VOTERS)
     numbers = torch.stack([labels.number, pick(labels.number, sample.drawn_rows())])[:, :, 0].int()
     theirs = numbers.gather(2, near.rows.flatten(1).expand(2, -1, -1))
-    agree = (theirs.unflatten(2, near.rows.shape[1:]) == numbers[..., None]).to(sample.dtype)
+    agree = (theirs.unflatten(2, near.rows.shape[1:]) == numbers[..., None]).to(near.squares.dtype)
     power = (
         None
         if scores.shape[1] <= 2
-        else (margins.varies.sum(1, True) / 2).clamp_min(1).to(sample.dtype)
+        else (margins.varies.sum(1, True) / 2).clamp_min(1).to(agree.dtype)
     )
     estimate = linear.clamp_min(-1)
     for k in (_VOTERS, _CLOSE_VOTERS):

@@ -12,8 +12,6 @@ from torchdensity._information.sample import Sample, pick, put_back
 from torchdensity._information.spacings import NORMAL_ENTROPY, Spacings, Windows
 from torchdensity._information.ties import Sorted, spread_ties
 
-# A rise in standardised scores that is smaller than this many roundings says nothing.
-_LEAST_RISE = 1e4
 _NORMAL_KURTOSIS = 3
 
 
@@ -36,6 +34,10 @@ class Margins:
     @functools.cached_property
     def _linear(self) -> tuple[Tensor, Tensor]:
         return self.sample.standardised(self.sample.columns)
+
+    @functools.cached_property
+    def _normal(self) -> tuple[Tensor, Tensor]:
+        return self.sample.standardised(put_back(self._spacings.normal_scores(), self._order))
 
     def _measured(self, narrow: bool) -> Spacings:
         counted = None if self._ties is None else (self._gaps > 0) & ~self._ties.discrete
@@ -62,74 +64,62 @@ class Margins:
         wide, narrow = (self._entropies(s) for s in (self._spacings, self._measured(narrow=True)))
         return -larger(-wide, -narrow, (0.2 / self.sample.size).sqrt())
 
-    def entropy_taken(self, scores: Tensor) -> Tensor:
-        """(B, 1, 1): by how much the map to ``scores`` lowers the entropy."""
-        if scores is self._linear[0]:
-            return (self._linear[1] * self.varies).sum(1, keepdim=True)
-        rises = pad(pick(scores, self._order).diff(dim=2), (1, 0))
-        usable = (self._gaps > 0) & (rises > _LEAST_RISE * torch.finfo(rises.dtype).eps)
-        slopes = torch.where(
-            usable, self._gaps / torch.where(usable, rises, 1.0), self._spacings.stretch
-        )
-        # Each row has the gap below it, but the lowest, which shares its neighbour's.
-        logs = slopes.log() * self.varies
-        taken = self._mean(torch.cat([logs[..., 1:2], logs[..., 1:]], 2))
+    def entropy_taken(self, mix: Tensor | None) -> Tensor:
+        """(B, 1, 1): by how much the map to ``scores(mix)`` lowers the entropy."""
+        taken = self._linear[1]
+        if mix is not None:
+            relative = self._spacings.slopes() * torch.where(self.varies, taken - self._normal[1], 0.0).exp()
+            taken = taken - self._mean((1 - mix + mix * relative).log())
         if self._with_atoms is not None:
             whole = self._entropies(self._spacings) - self.varies * NORMAL_ENTROPY
             taken = torch.where(self._with_atoms, whole, taken)
-        return taken.sum(1, keepdim=True)
+        return (taken * self.varies).sum(1, keepdim=True)
 
-    def normal(self) -> Tensor:
-        """(B, D, N): standardised columns, all made nearly normal."""
-        return self.sample.standardised(put_back(self._spacings.normal_scores(), self._order))[0]
+    def scores(self, mix: Tensor | None) -> Tensor:
+        """Standardised columns (B, D, N), each moved ``mix`` (B, D, 1) of the way to being normal."""
+        return self._linear[0] if mix is None else self._linear[0].lerp(self._normal[0], mix)
 
-    def scores(
+    def mix(
         self,
         volume: Callable[[Tensor], Tensor] | None = None,
         allowed: Callable[[Tensor], Tensor] | None = None,
-    ) -> Tensor:
-        """Standardised columns (B, D, N), each made normal if it is clearly not.
+    ) -> Tensor | None:
+        """How far to make each column normal: all the way if it has atoms or is clearly not normal.
 
         A map that is not needed would only blur linear relations between the columns.
 
         Args:
-            volume: a Gaussian fit's entropy (B, 1, 1) for such columns, up to a constant. If it is
-                given, the columns are mapped only if that makes the fit as a whole better.
-            allowed: for the normal columns, how far (B, D, 1) one without atoms may be mapped.
+            volume: a Gaussian fit's entropy (B, 1, 1) for given scores, up to a constant. With it,
+                the columns are mapped only if that makes the fit as a whole better.
+            allowed: given the normal scores, how far (B, D, 1) each column may be mapped.
         """
-        sample, with_atoms = self.sample, self._with_atoms
-        linear, log_deviation = self._linear
-        terms, count = self._spacings.terms, sample.count.to(linear.dtype)
+        sample, log_deviation = self.sample, self._linear[1]
+        count = sample.count.to(log_deviation.dtype)
         if not sample.even:
             rows = sample._replace(shares=sample.real / count)
             log_deviation = rows.standardised(sample.columns)[1]
-        entropies = sample.padded(terms, 0.0).sum(2, keepdim=True) / count
+        entropies = sample.padded(self._spacings.terms, 0.0).sum(2, keepdim=True) / count
         gains, noise = log_deviation + NORMAL_ENTROPY - entropies, count**-0.8
-        need = ramp(gains / (2 * noise) - 1)
-        if with_atoms is None and not may_hold(need > 0):
-            return linear
-
-        normal = self.normal()
-        if with_atoms is not None:
-            linear, need = torch.where(with_atoms, normal * self.varies, linear), need * ~with_atoms
-            if not may_hold(need > 0):
-                return linear
-        need = need if allowed is None else need * allowed(normal)
-        mapped = linear.lerp(normal, need)
-        if volume is None:
-            return mapped
-        gain = (need * gains).sum(1, keepdim=True) + volume(linear) - volume(mapped)
-        return linear.lerp(mapped, ramp(gain / (4 * noise)))
-
-    def tamed(self, scores: Tensor) -> Tensor:
-        """``scores`` for columns with atoms or heavy tails, and the others only standardised."""
-        linear = self._linear[0]
-        if scores is linear:
-            return linear
-        heavy = ramp(self.sample.mean(linear.square().square()) / _NORMAL_KURTOSIS - 1.5)
+        need, forced = ramp(gains / (2 * noise) - 1), None
         if self._with_atoms is not None:
-            heavy = torch.where(self._with_atoms, 1.0, heavy)
-        return linear.lerp(scores, heavy)
+            need, forced = need * ~self._with_atoms, (self._with_atoms & self.varies).to(need.dtype)
+        if not may_hold(need > 0):
+            return forced
+        if allowed is not None:
+            need = need * allowed(self._normal[0])
+        if volume is not None:
+            mapped = self.scores(need if forced is None else need + forced)
+            gain = (need * gains).sum(1, keepdim=True) + volume(self.scores(forced)) - volume(mapped)
+            need = need * ramp(gain / (4 * noise))
+        return need if forced is None else need + forced
+
+    def only_for_tails(self, mix: Tensor | None) -> Tensor | None:
+        """``mix`` for the columns with heavy tails or atoms, and nothing for the others."""
+        if mix is None:
+            return None
+        kurtosis = self.sample.mean(self._linear[0].square().square())
+        heavy = mix * ramp(kurtosis / _NORMAL_KURTOSIS - 1.5)
+        return heavy if self._with_atoms is None else torch.where(self._with_atoms, mix, heavy)
 
 
 def _log_local_weight(weights: Tensor, free: Tensor, windows: Windows) -> Tensor:

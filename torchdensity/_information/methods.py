@@ -13,7 +13,7 @@ from torchdensity._information.divergence import divergence
 from torchdensity._information.entropy import sample_entropy
 from torchdensity._information.mutual import sample_information
 from torchdensity._information.rows import Rows, apply, batch_shape
-from torchdensity._runtime.upstream import in_forward_mode, in_func_transform
+from torchdensity._runtime.upstream import in_forward_mode, in_func_transform, is_transformed
 
 
 def _run(name: str, split: int, samples: Sequence[Rows]) -> Tensor:
@@ -22,8 +22,17 @@ def _run(name: str, split: int, samples: Sequence[Rows]) -> Tensor:
     return apply(sample_entropy if name == "entropy" else divergence, *samples)
 
 
+def _moves(rows: Rows) -> bool:
+    return torch.is_grad_enabled() and any(part is not None and part.requires_grad for part in rows)
+
+
 def estimate(name: str, *samples: Rows, split: int = 0) -> Tensor:
     """The "entropy", "divergence" or "information"; for the last, x has ``split`` columns."""
+    if not is_transformed() and not in_forward_mode() and not any(map(_moves, samples)):
+        # Each of the many small steps is quicker without autograd's records.
+        with torch.inference_mode():
+            value = _run(name, split, samples)
+        return value.clone()
     if not torch.compiler.is_compiling() or in_func_transform() or in_forward_mode():
         return _run(name, split, samples)
     shape = batch_shape(samples)
@@ -60,7 +69,7 @@ def _shapes(inputs: list[Tensor], wanted: list[bool], *_: object) -> list[Tensor
 
 
 _library = torch.library.Library("torchdensity", "FRAGMENT")
-_library.define("information(Tensor?[] inputs, bool[] wanted, str name, int split) -> Tensor[]")
+_library.define("information(Tensor?[] inputs, bool[] wanted, str name, int split) -> Tensor[]", tags=[torch.Tag.cudagraph_unsafe])
 _library.impl("information", _with_gradients, "CompositeExplicitAutograd")
 # Autograd passes the operator by, and so stays available inside it.
 _library.impl("information", torch.library.fallthrough_kernel, "Autograd")

@@ -44,15 +44,19 @@ def find(
     query: Tensor, own: Tensor | None, data: Tensor, sample: Sample, k: int = NEIGHBORS
 ) -> Near:
     """Among (B, D, N) columns that describe ``sample``, leaving out the rows ``own`` (B, M)."""
-    points = sample.padded(data, _FAR).mT.to(sample.dtype).contiguous()
-    queries = points if query is data else query.mT.to(sample.dtype).contiguous()
+    moving = query.requires_grad or data.requires_grad or is_transformed() or in_forward_mode()
+    # Single precision finds the neighbours; only gradients need their distances again.
+    dtype = sample.dtype if moving else torch.float32
+    points = sample.padded(data, _FAR).mT.to(dtype).contiguous()
+    queries = points if query is data else query.mT.to(dtype).contiguous()
     batch, count, dim = points.shape
-    fixed = points.detach().nan_to_num(0.0, 0.0, 0.0)
-    asked = fixed if query is data else queries.detach().nan_to_num(0.0, 0.0, 0.0)
+    fixed = points.detach().float().nan_to_num(0.0, 0.0, 0.0)
+    asked = fixed if query is data else queries.detach().float().nan_to_num(0.0, 0.0, 0.0)
     distances, rows = nearest(asked, fixed, min(k, count - 1), own, False, True)
-    offsets = torch.arange(batch, device=rows.device)[:, None, None] * count
-    flat = (rows + offsets).flatten()
-    if points.requires_grad or queries.requires_grad or is_transformed() or in_forward_mode():
+    if sample.even and not moving:
+        return Near(rows, distances * distances, None)
+    flat = (rows + torch.arange(batch, device=rows.device)[:, None, None] * count).flatten()
+    if moving:
         chosen = points.flatten(0, 1).index_select(0, flat).reshape(*rows.shape, dim)
         differences = chosen - queries[:, :, None]
         squares = (differences * differences).sum(3)
@@ -60,7 +64,7 @@ def find(
         squares = distances * distances
     if sample.even:
         return Near(rows, squares, None)
-    shares = (sample.shares * sample.count).to(sample.dtype).flatten()
+    shares = (sample.shares * sample.count).to(dtype).flatten()
     # Without its padding, a short sample would have had no more neighbours than these.
     allowed = sample.places[: rows.shape[2]] < sample.count - 1
     return Near(rows, squares, shares.index_select(0, flat).reshape(rows.shape) * allowed)

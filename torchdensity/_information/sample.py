@@ -14,6 +14,7 @@ class Sample(NamedTuple):
     columns: Tensor  # (B, D, N), finite, in the widest float type; zero in the padding
     shares: Tensor  # (B, 1, N): weights that add up to 1; zero in the padding
     count: Tensor  # (B, 1, 1): how many rows are real
+    size: Tensor  # (B, 1, 1): how many rows of equal weight would say as much
     even: bool  # all rows are real, and weigh the same
     dtype: torch.dtype  # in which distances are measured
 
@@ -24,7 +25,7 @@ class Sample(NamedTuple):
         columns = points.mT.contiguous().to(wide)
         shares = columns.new_full((batch, 1, rows), 1 / rows)
         count = columns.new_full((batch, 1, 1), rows, dtype=torch.long)
-        sample = Sample(columns, shares, count, True, points.dtype)
+        sample = Sample(columns, shares, count, count.to(wide), True, points.dtype)
         return sample if weights is None else sample.reweighted(weights.to(wide)[:, None])[0]
 
     def reweighted(self, weights: Tensor) -> tuple["Sample", Tensor]:
@@ -34,7 +35,9 @@ class Sample(NamedTuple):
         columns = pick(torch.where(real, self.columns, 0.0), order)
         weights = torch.where(real, weights, 0.0).gather(2, order)
         count = real.sum(2, keepdim=True)
-        return Sample(columns, weights / weights.sum(2, True), count, False, self.dtype), order
+        shares = weights / weights.sum(2, keepdim=True)
+        size = shares.square().sum(2, keepdim=True).reciprocal()
+        return Sample(columns, shares, count, size, False, self.dtype), order
 
     @property
     def places(self) -> Tensor:
@@ -43,11 +46,6 @@ class Sample(NamedTuple):
     @property
     def real(self) -> Tensor:
         return self.places < self.count
-
-    @property
-    def size(self) -> Tensor:
-        """(B, 1, 1): how many rows of equal weight would say as much."""
-        return self.shares.square().sum(2, keepdim=True).reciprocal()
 
     def mean(self, values: Tensor) -> Tensor:
         """(B, C, N) -> (B, C, 1)."""
@@ -70,7 +68,8 @@ class Sample(NamedTuple):
 
     def twice(self) -> "Sample":
         """The weights of a batch that has a twin of each sample behind it."""
-        return self._replace(shares=self.shares.repeat(2, 1, 1), count=self.count.repeat(2, 1, 1))
+        shares, count, size = (torch.cat([v, v]) for v in (self.shares, self.count, self.size))
+        return self._replace(shares=shares, count=count, size=size)
 
     def shuffle(self) -> Tensor:
         """(1 or B, 1, N): an order of the real rows, which leaves the padding in place."""

@@ -80,7 +80,13 @@ class Spacings:
         self.stretch = torch.where(usable, width / torch.where(usable, span, 1.0), 1.0)
         # Minus the log density of the rows, whatever their weights.
         self.terms = self.stretch.log() + (shortfall + windows.log_normal)
-        self._kept, self._open = kept, usable if counted is None else usable & counted
+        self._gaps, self._kept = gaps, kept
+        self._open = usable if counted is None else usable & counted
+
+    def slopes(self) -> Tensor:
+        """Of ``normal_scores``, across the gap below each value."""
+        capped = (self._kept < self._gaps) & (self._kept > 0)
+        return torch.where(capped, self._kept / torch.where(capped, self._gaps, 1.0), 1.0) / self.stretch
 
     def normal_scores(self) -> Tensor:
         """Up to a constant. Through equal values they rise as the normal's own do."""

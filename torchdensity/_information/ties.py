@@ -164,7 +164,9 @@ def first_copies(sample: Sample, columns: Sorted) -> Tensor | None:
 
 def _calmed(sample: Sample, columns: Sorted) -> Sample:
     """The same values. A nearly dead unit's true gradient grows without limit as it dies."""
-    if columns.ties is None or not may_hold(with_atoms := columns.ties.atoms.any(2, keepdim=True)):
+    if columns.ties is None or torch.is_inference_mode_enabled():
+        return sample
+    if not may_hold(with_atoms := columns.ties.atoms.any(2, keepdim=True)):
         return sample
     spread = columns.values[..., -1:] - columns.values[..., :1]
     typical = spread.square().mean(1, keepdim=True).sqrt()
