@@ -13,6 +13,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SHORT_RUNS = {
     "learn_bandwidth": ("steps = 5", "loo: "),
     "density_loss": ("steps = 5\nbatch_size = 50", "Saved"),
+    "train_embedding": ("steps = 5", "held-out accuracy"),
+    "flag_unusual_inputs": ("steps = 5\nbank_rows = 512", "of unusual ones"),
     "segment_image": ("longest_side = 30", "segments"),
     "typical_digits": (None, "least typical"),
 }

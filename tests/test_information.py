@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from scipy import special, stats
@@ -201,6 +202,15 @@ def test_a_given_bandwidth_means_kernel_densities():
     assert kl_divergence(x, y, 0.7).item() == pytest.approx(of_x - mean_log_density(x, y))
     for bandwidth in (0.7, [0.7] * 4, torch.eye(4, dtype=torch.float64) * 0.49):
         assert mutual_information(x, y, bandwidth).item() == pytest.approx(of_both - of_x - of_y)
+
+
+def test_a_bandwidth_matches_tables_by_label():
+    table, widths = pd.DataFrame(torch.randn(30, 2).numpy(), columns=["a", "b"]), [0.3, 2.0]
+    swapped = pd.Series(widths, table.columns)[::-1]
+    assert entropy(table, swapped) == entropy(table, widths)
+    assert kl_divergence(table + 1, table, swapped) == kl_divergence(table + 1, table, widths)
+    sides = table[["a"]], table[["b"]]
+    assert mutual_information(*sides, swapped) == mutual_information(*sides, widths)
 
 
 def test_bad_arguments():

@@ -8,11 +8,21 @@ from torch import Tensor
 from torchdensity._information.rows import Rows
 from torchdensity._model.bandwidth import BANDWIDTH_TYPES, read_bandwidth
 from torchdensity._model.mixture import batched_mixture
+from torchdensity._runtime.arguments import ARRAYS
+from torchdensity._runtime.tables import labels_of, per_column
 from torchdensity._runtime.tensors import cast
 
 
-def given_bandwidth(bandwidth: Any, kind: str | None, rows: Rows) -> tuple[Tensor, str] | None:
+def given_bandwidth(
+    bandwidth: Any, kind: str | None, rows: Rows, *tables: Any
+) -> tuple[Tensor, str] | None:
+    """If it has labels, they are matched to those of the ``tables`` that ``rows`` was read from."""
     if bandwidth is not None:
+        labels = [None if isinstance(table, ARRAYS) else labels_of(table) for table in tables]
+        if all(labels):
+            bandwidth = per_column(
+                bandwidth, [v for part in labels for v in part or ()], "bandwidth"
+            )
         return read_bandwidth(bandwidth, kind, rows.points)
     if kind is not None:
         raise ValueError("bandwidth_type describes a bandwidth; give one, or leave both out")

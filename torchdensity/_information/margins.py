@@ -68,7 +68,10 @@ class Margins:
         """(B, 1, 1): by how much the map to ``scores(mix)`` lowers the entropy."""
         taken = self._linear[1]
         if mix is not None:
-            relative = self._spacings.slopes() * torch.where(self.varies, taken - self._normal[1], 0.0).exp()
+            relative = (
+                self._spacings.slopes()
+                * torch.where(self.varies, taken - self._normal[1], 0.0).exp()
+            )
             taken = taken - self._mean((1 - mix + mix * relative).log())
         if self._with_atoms is not None:
             whole = self._entropies(self._spacings) - self.varies * NORMAL_ENTROPY
@@ -109,7 +112,9 @@ class Margins:
             need = need * allowed(self._normal[0])
         if volume is not None:
             mapped = self.scores(need if forced is None else need + forced)
-            gain = (need * gains).sum(1, keepdim=True) + volume(self.scores(forced)) - volume(mapped)
+            gain = (
+                (need * gains).sum(1, keepdim=True) + volume(self.scores(forced)) - volume(mapped)
+            )
             need = need * ramp(gain / (4 * noise))
         return need if forced is None else need + forced
 

@@ -69,7 +69,10 @@ def _shapes(inputs: list[Tensor], wanted: list[bool], *_: object) -> list[Tensor
 
 
 _library = torch.library.Library("torchdensity", "FRAGMENT")
-_library.define("information(Tensor?[] inputs, bool[] wanted, str name, int split) -> Tensor[]", tags=[torch.Tag.cudagraph_unsafe])
+_library.define(
+    "information(Tensor?[] inputs, bool[] wanted, str name, int split) -> Tensor[]",
+    tags=[torch.Tag.cudagraph_unsafe],
+)
 _library.impl("information", _with_gradients, "CompositeExplicitAutograd")
 # Autograd passes the operator by, and so stays available inside it.
 _library.impl("information", torch.library.fallthrough_kernel, "Autograd")

@@ -86,7 +86,10 @@ class Spacings:
     def slopes(self) -> Tensor:
         """Of ``normal_scores``, across the gap below each value."""
         capped = (self._kept < self._gaps) & (self._kept > 0)
-        return torch.where(capped, self._kept / torch.where(capped, self._gaps, 1.0), 1.0) / self.stretch
+        return (
+            torch.where(capped, self._kept / torch.where(capped, self._gaps, 1.0), 1.0)
+            / self.stretch
+        )
 
     def normal_scores(self) -> Tensor:
         """Up to a constant. Through equal values they rise as the normal's own do."""

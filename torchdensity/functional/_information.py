@@ -43,7 +43,7 @@ def entropy(
     1.4
     """
     rows = Rows.read(point_set(x, "x"), weights, mask)
-    if given := given_bandwidth(bandwidth, bandwidth_type, rows):
+    if given := given_bandwidth(bandwidth, bandwidth_type, rows, x):
         return kernel_entropy(rows, *given)
     return estimate("entropy", rows)
 
@@ -80,9 +80,10 @@ def kl_divergence(
     >>> round(kl_divergence(p + 1, q).item(), 1)  # 1 / 2
     0.5
     """
-    p, q = point_sets(p, q, ("p", "q"))
-    of_p, of_q = Rows.read(p, p_weights, p_mask, "p_"), Rows.read(q, q_weights, q_mask, "q_")
-    if given := given_bandwidth(bandwidth, bandwidth_type, of_q):
+    first, second = point_sets(p, q, ("p", "q"))
+    of_p = Rows.read(first, p_weights, p_mask, "p_")
+    of_q = Rows.read(second, q_weights, q_mask, "q_")
+    if given := given_bandwidth(bandwidth, bandwidth_type, of_q, q):
         return kernel_divergence(of_p, of_q, *given)
     return estimate("divergence", of_p, of_q)
 
@@ -119,6 +120,6 @@ def mutual_information(
     """
     joint, split = side_by_side(x, y)
     rows = Rows.read(joint, weights, mask)
-    if given := given_bandwidth(bandwidth, bandwidth_type, rows):
+    if given := given_bandwidth(bandwidth, bandwidth_type, rows, x, y):
         return kernel_information(rows, split, *given)
     return estimate("information", rows, split=split)
