@@ -157,6 +157,14 @@ def test_kl_divergence(dim, bend):
     assert kl_divergence(bend(p), bend(q)).item() == about(expected, 0.06 * dim**0.5)
 
 
+@pytest.mark.parametrize(("rows", "dim"), [(64, 64), (64, 200), (140, 64)])
+def test_hardly_more_rows_than_columns(rows, dim):
+    p, q = torch.randn(2, rows, dim)
+    assert entropy(p).item() == pytest.approx(dim * NORMAL, rel=0.04)
+    assert kl_divergence(p + 1, q).item() == pytest.approx(dim / 2, rel=0.25)
+    assert kl_divergence(p, q).item() < dim / 40
+
+
 def test_kl_divergence_far_apart_and_between_clusters():
     p, q = torch.randn(2, 3000, 4)
     assert kl_divergence(p + 4, q).item() == pytest.approx(32, rel=0.1)

@@ -68,7 +68,7 @@ def dependence(margins: Margins, split: int) -> Tensor:
         extras.append(peaked[:batch] - peaked[batch:])
     noise = standard_error(dim, sample.size / 2)
     # Uneven weights make a few neighbours far less sure.
-    extra = larger(*extras, 2.5 * noise * (sample.count / sample.size) ** 2)
+    extra = larger(extras[0], extras[1], 2.5 * noise * (sample.rows / sample.size) ** 2)
     extra = beyond_noise(extra, noise) / (1 + (dim / _TRUSTED_COLUMNS) ** 2)
     if min(split, width - split) > 1:
         joint = Gaussian(fit.mean[:batch], fit.factor[:batch])

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torchdensity._information.evidence import beyond_noise, may_hold, non_negative, ramp
-from torchdensity._information.gaussian import Gaussian, lost_volume, standard_twin
+from torchdensity._information.gaussian import Gaussian, is_short, lost_volume, standard_twin
 from torchdensity._information.margins import Margins
 from torchdensity._information.neighbors import among_themselves, find, log_density
 from torchdensity._information.sample import Sample, pick, put_back
@@ -53,15 +53,16 @@ def _by_neighbors(
 ) -> Tensor:
     own = log_density(among_themselves(x, p), dim, p)
     other = log_density(find(x, shared, y, q), dim, p)
-    return p.mean(own - other) + (q.count.to(own.dtype) / (p.count - 1)).log()
+    return p.mean(own - other) + (q.rows.to(own.dtype) / (p.rows - 1)).log()
 
 
-def _by_counts(cells_p: Tensor, cells_q: Tensor, p: Sample, q: Sample) -> Tensor:
+def _by_counts(cells: list[Tensor], p: Sample, q: Sample) -> Tensor:
     """Between labels. The digamma of a count has almost no bias as its log, and is finite at zero."""
+    cells_p, cells_q = cells
     empty = p.shares.new_zeros(len(cells_p), 1, cells_p.shape[2] + cells_q.shape[2])
     own, other = (
-        empty.scatter_add(2, cells, sample.shares).gather(2, cells_p) * sample.size
-        for cells, sample in ((cells_p, p), (cells_q, q))
+        empty.scatter_add(2, part, sample.shares).gather(2, cells_p) * sample.size
+        for part, sample in ((cells_p, p), (cells_q, q))
     )
     logs = own.clamp_min(1).digamma() - (other + 1).digamma()
     return p.mean(logs) - p.size.digamma() + (q.size + 1).digamma()
@@ -74,11 +75,12 @@ def divergence(p: Sample, q: Sample) -> Tensor:
     columns = sort_columns(pool.sample)
     shared = pool.rows_in_q(first_copies(pool.sample, columns))
     margins = Margins(pool.sample, columns)
-    of_p_share = p.count.to(p.shares.dtype) / pool.sample.count
+    short = is_short(p.size.minimum(q.size), width)
+    of_p_share = p.rows.to(p.shares.dtype) / pool.sample.rows
 
     def volume(scores: Tensor) -> Tensor:
         x, y = pool.split(scores)
-        return Gaussian.of(y, q).volume.lerp(Gaussian.of(x, p).volume, of_p_share)
+        return Gaussian.of(y, q, short).volume.lerp(Gaussian.of(x, p, short).volume, of_p_share)
 
     def overlapping(normal: Tensor) -> Tensor:
         """A map made from the order of the values cannot tell how far apart separate samples are."""
@@ -87,12 +89,12 @@ def divergence(p: Sample, q: Sample) -> Tensor:
         return ramp(overlap / 0.1 - 0.5)
 
     x, y = pool.split(margins.scores(margins.mix(volume, overlapping)))
-    of_p, of_q = Gaussian.of(x, p), Gaussian.of(y, q)
+    of_p, of_q = Gaussian.of(x, p, short), Gaussian.of(y, q, short)
     dim = margins.dim
 
     # The twins are drawn from the two Gaussians, so the neighbours' error on them is known.
-    twin_x = of_p.mean + of_p.factor @ standard_twin(p, width, margins.varies)
-    twin_y = of_q.mean + of_q.factor @ standard_twin(q, width, margins.varies, which=1)
+    twin_x = of_p.mean + of_p.factor @ standard_twin(p, margins.varies, short)
+    twin_y = of_q.mean + of_q.factor @ standard_twin(q, margins.varies, short, which=1)
     x, y = (torch.cat([a, b]) for a, b in ((x, twin_x), (y, twin_y)))
     if shared is not None:
         shared = torch.cat([shared, torch.full_like(shared, -1)])
@@ -100,7 +102,7 @@ def divergence(p: Sample, q: Sample) -> Tensor:
     found, residual = found[:batch], found[:batch] - found[batch:]
 
     formula = _between_gaussians(of_p, of_q)
-    formula = _without_bias(formula, of_p, of_q, p.size, q.size, dim)
+    formula = _without_bias(formula, of_p, of_q, p.size, q.size, dim, short)
     formula = (
         formula.clamp_max(_LINEAR_UP_TO)
         + _LINEAR_UP_TO * (formula / _LINEAR_UP_TO).clamp_min(1).log()
@@ -112,17 +114,30 @@ def divergence(p: Sample, q: Sample) -> Tensor:
         discrete := columns.ties.discrete.all(1, keepdim=True)
     ):
         groups = group_rows(pool.sample, columns)
-        counted = discrete & (8 * groups.count <= pool.sample.count)
-        estimate = torch.where(counted, _by_counts(*pool.split(groups.first), p, q), estimate)
+        counted = discrete & (8 * groups.distinct <= pool.sample.rows)
+        estimate = torch.where(counted, _by_counts(pool.split(groups.first), p, q), estimate)
     return non_negative(estimate, (dim + 1) * (1 / p.size + 1 / q.size) / 2)
 
 
 def _without_bias(
-    formula: Tensor, of_p: Gaussian, of_q: Gaussian, n: Tensor, m: Tensor, dim: Tensor
+    formula: Tensor,
+    of_p: Gaussian,
+    of_q: Gaussian,
+    n: Tensor,
+    m: Tensor,
+    dim: Tensor,
+    diagonal: Tensor,
 ) -> Tensor:
     """What Wishart's law says that fitting the two Gaussians adds, taken off again."""
-    n, m = n.maximum(dim + 3), m.maximum(dim + 3)
     width = of_p.mean.shape[1]
     volumes = of_q.volume - of_p.volume
-    quadratic = (formula - volumes + dim / 2) * (m - dim - 2) / m - dim / (2 * m)
-    return quadratic - dim / 2 + volumes + lost_volume(m, dim, width) - lost_volume(n, dim, width)
+    quadratic = (formula - volumes + dim / 2) * (m - torch.where(diagonal, 1.0, dim) - 2).clamp_min(
+        1
+    ) / m - dim / (2 * m)
+    return (
+        quadratic
+        - dim / 2
+        + volumes
+        + lost_volume(m, dim, width, diagonal)
+        - lost_volume(n, dim, width, diagonal)
+    )

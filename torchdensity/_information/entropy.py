@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torchdensity._information.evidence import beyond_noise, larger, may_hold
-from torchdensity._information.gaussian import Gaussian, lost_volume, standard_twin
+from torchdensity._information.gaussian import Gaussian, is_short, lost_volume, standard_twin
 from torchdensity._information.margins import Margins
 from torchdensity._information.neighbors import among_themselves, log_density, standard_error
 from torchdensity._information.sample import Sample
@@ -13,15 +13,25 @@ from torchdensity._information.tables import tabulated
 from torchdensity._information.ties import prepared
 
 
-def _peakedness(whitened: Tensor, dim: Tensor, sample: Sample) -> Tensor:
-    return sample.mean(log_density(among_themselves(whitened, sample), dim, sample))
+def _peakedness(whitened: Tensor, plain: Tensor, varies: Tensor, sample: Sample) -> Tensor:
+    """(2, B, 1, 1): the neighbours' mean log density of each of two forms of a sample."""
+    pair, dim = sample.twice(), varies.sum(1, keepdim=True).to(plain.dtype)
+    near = among_themselves(torch.cat([whitened, plain]), pair)
+    return pair.mean(log_density(near, torch.cat([dim, dim]), pair)).unflatten(0, (2, -1))
+
+
+def _of_twin(sample: Sample, varies: Tensor) -> Tensor:
+    short = is_short(sample.size, varies.shape[1])
+    whitened, plain = (
+        standard_twin(sample, varies, flag) for flag in (short, torch.ones_like(short))
+    )
+    return _peakedness(whitened, plain, varies, sample)
 
 
 @tabulated
 def _of_even_twin(columns: int, rows: int, device: torch.device) -> Tensor:
     sample = Sample.of(torch.empty(1, rows, 0, device=device, dtype=torch.float32), None)
-    dim = sample.shares.new_full((1, 1, 1), columns)
-    return _peakedness(standard_twin(sample, columns), dim, sample)
+    return _of_twin(sample, torch.ones(1, columns, 1, dtype=torch.bool, device=device))
 
 
 def sample_entropy(sample: Sample) -> Tensor:
@@ -30,19 +40,20 @@ def sample_entropy(sample: Sample) -> Tensor:
     sample, width = margins.sample, sample.columns.shape[1]
     if width == 1:
         return margins.entropies()
-    mix = margins.mix(lambda columns: Gaussian.of(columns, sample).volume)
+    short = is_short(sample.size, width)
+    mix = margins.mix(lambda columns: Gaussian.of(columns, sample, short).volume)
     # Whitening and the maps both push separate clusters together, so plainer columns are tried too.
     plain, scores = margins.only_for_tails(mix), margins.scores(mix)
-    fit, dim = Gaussian.of(scores, sample), margins.dim
+    fit, dim = Gaussian.of(scores, sample, short), margins.dim
     if sample.even and not may_hold(~margins.varies):
         expected = _of_even_twin(width, scores.shape[2], scores.device)
     else:
-        expected = _peakedness(standard_twin(sample, width, margins.varies), dim, sample)
-    both = torch.cat([fit.whiten(scores), margins.scores(plain)])
-    of_whitened, of_plain = _peakedness(both, torch.cat([dim, dim]), sample.twice()).chunk(2)
+        expected = _of_twin(sample, margins.varies)
+    found = _peakedness(fit.whiten(scores), margins.scores(plain), margins.varies, sample)
+    of_whitened, of_plain = found - expected
 
     noise = standard_error(dim, sample.size / 2)
-    volume = fit.volume_along(margins.varies) + lost_volume(sample.size, dim, width)
-    first = margins.entropy_taken(mix) + volume - beyond_noise(of_whitened - expected, noise)
-    second = margins.entropy_taken(plain) - (of_plain - expected)
+    volume = fit.volume_along(margins.varies) + lost_volume(sample.size, dim, width, short)
+    first = margins.entropy_taken(mix) + volume - beyond_noise(of_whitened, noise)
+    second = margins.entropy_taken(plain) - of_plain
     return dim * NORMAL_ENTROPY - larger(-first, -second, 2 * noise)

@@ -9,14 +9,31 @@ from torchdensity._information.sample import Sample
 from torchdensity._information.tables import normal
 
 
+def is_short(size: Tensor, width: int) -> Tensor:
+    """Whether so many rows are too few to fit a whole covariance."""
+    return size < _enough(width) - 0.5
+
+
+def _enough(width: int) -> int:
+    return 2 * width + 2
+
+
 class Gaussian(NamedTuple):
     mean: Tensor  # (B, D, 1)
     factor: Tensor  # (B, D, D), lower triangular
 
     @staticmethod
-    def of(columns: Tensor, sample: Sample) -> "Gaussian":
-        mean = sample.mean(columns)
-        return Gaussian(mean, factorise(sample.covariance(columns - mean), sample))
+    def of(columns: Tensor, sample: Sample, diagonal: Tensor | None = None) -> "Gaussian":
+        """With no correlations where ``diagonal`` (B, 1, 1) is set; left out, short samples get a ridge."""
+        mean, width = sample.mean(columns), columns.shape[1]
+        covariance = sample.covariance(columns - mean)
+        identity = torch.eye(width, dtype=columns.dtype, device=columns.device)
+        ridge: Tensor | float = 1e-8 if columns.dtype == torch.float64 else 1e-5
+        if diagonal is None:
+            ridge = ridge + (1 - sample.size / _enough(width)).clamp_min(0).square()
+        else:
+            covariance = torch.where(diagonal, covariance * identity, covariance)
+        return Gaussian(mean, torch.linalg.cholesky_ex(covariance + ridge * identity).L)
 
     @property
     def volume(self) -> Tensor:
@@ -31,25 +48,15 @@ class Gaussian(NamedTuple):
         return torch.linalg.solve_triangular(self.factor, columns - self.mean, upper=False)
 
 
-def standard_twin(
-    sample: Sample, width: int, varies: Tensor | None = None, which: int = 0
-) -> Tensor:
-    """(B, width, N) normal draws whose weighted mean is exactly 0 and whose covariance is exactly 1."""
-    draws = normal((which + 1) * width, sample.shares.shape[2], sample.shares.device)[None, -width:]
-    draws = draws.expand(len(sample.shares), -1, -1) if varies is None else draws * varies
-    return Gaussian.of(draws, sample).whiten(draws)
+def standard_twin(sample: Sample, varies: Tensor, diagonal: Tensor, which: int = 0) -> Tensor:
+    """Normal draws along the axes that ``varies`` (B, D, 1) marks, whose own fit is the standard one."""
+    width, rows = varies.shape[1], sample.shares.shape[2]
+    draws = normal((which + 1) * width, rows, varies.device)[-width:] * varies
+    return Gaussian.of(draws, sample, diagonal).whiten(draws)
 
 
-def lost_volume(size: Tensor, dim: Tensor, width: int) -> Tensor:
+def lost_volume(size: Tensor, dim: Tensor, width: int, diagonal: Tensor) -> Tensor:
     """By how much a fit's volume falls short on average, under Wishart's law."""
-    axes, size = torch.arange(width, device=dim.device), size.maximum(dim + 3)
-    terms = (size / 2).log() - ((size - 1 - axes).clamp_min(1) / 2).digamma()
+    axes = torch.arange(width, device=dim.device)
+    terms = (size / 2).log() - ((size - 1 - axes * ~diagonal).clamp_min(1) / 2).digamma()
     return (terms * (axes < dim)).sum(2, keepdim=True) / 2
-
-
-def factorise(covariance: Tensor, sample: Sample) -> Tensor:
-    """With a ridge that matters only for flat samples, and those of barely more rows than columns."""
-    dim, least = covariance.shape[2], 1e-8 if covariance.dtype == torch.float64 else 1e-5
-    ridge = (1 - sample.size / (2 * dim + 2)).clamp_min(0).square() + least
-    identity = torch.eye(dim, dtype=covariance.dtype, device=covariance.device)
-    return torch.linalg.cholesky_ex(covariance + ridge * identity).L

@@ -25,17 +25,17 @@ def label_entropy(labels: Groups, sample: Sample) -> Tensor:
 def from_table(x: Groups, y: Groups, both: Groups, sample: Sample) -> Tensor:
     """Between two labels, less the gain that chance gives each occupied cell."""
     plain = label_entropy(x, sample) + label_entropy(y, sample) - label_entropy(both, sample)
-    return plain - (both.count - x.count - y.count + 1) / (2 * sample.size)
+    return plain - (both.distinct - x.distinct - y.distinct + 1) / (2 * sample.size)
 
 
 class _Classes:
     """Linear discriminants: one Gaussian for each class, all of one covariance."""
 
     def __init__(self, labels: Groups, sample: Sample) -> None:
-        known = is_readable(labels.count)
-        many = min(int(labels.count.max()), _MOST_FITTED) if known else _MOST_FITTED
+        known = is_readable(labels.distinct)
+        many = min(int(labels.distinct.max()), _MOST_FITTED) if known else _MOST_FITTED
         self.sample, self.numbers = sample, labels.number.clamp_max(many - 1)
-        members = self.numbers == torch.arange(many, device=labels.count.device)[:, None]
+        members = self.numbers == torch.arange(many, device=labels.distinct.device)[:, None]
         self.members = members.to(sample.shares.dtype)
         weights = self.members * sample.shares
         self.priors = weights.sum(2, keepdim=True)
@@ -69,7 +69,7 @@ class _Classes:
 
 
 def _from_votes(
-    near: Near, agree: Tensor, power: Tensor, entropy: Tensor, sample: Sample
+    near: Near, agree: Tensor, power: Tensor | None, entropy: Tensor, sample: Sample
 ) -> Tensor:
     """``agree`` (2, B, N, k) says which neighbours share a row's label, and its shuffled label."""
     weights = near.faded(power)[0]
@@ -92,7 +92,7 @@ def about_labels(margins: Margins, labels: Groups) -> Tensor:
     classes, entropy = _Classes(labels, sample), label_entropy(labels, sample)
     scores = margins.scores(margins.mix(lambda columns: classes.within(columns).volume))
     linear = torch.where(
-        labels.count <= _MOST_FITTED, entropy + classes.log_likelihood(scores), 0.0
+        labels.distinct <= _MOST_FITTED, entropy + classes.log_likelihood(scores), 0.0
     )
 
     near = among_themselves(scores, sample, _VOTERS)
@@ -107,6 +107,6 @@ def about_labels(margins: Margins, labels: Groups) -> Tensor:
     estimate = linear.clamp_min(-1)
     for k in (_VOTERS, _CLOSE_VOTERS):
         voted = _from_votes(near.nearest(k), agree, power, entropy, sample)
-        noise = (3 * labels.count / (k * sample.size)).sqrt()
+        noise = (3 * labels.distinct / (k * sample.size)).sqrt()
         estimate = larger(estimate, voted, noise)
     return estimate

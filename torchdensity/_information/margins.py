@@ -51,7 +51,7 @@ class Margins:
         shares = sample.shares if sample.even else pick(sample.shares, self._order)
         if not sample.even:
             free = sample.real if ties is None else sample.real & ~ties.atoms
-            terms = terms - _log_local_weight(shares * sample.count, free, spacings.windows)
+            terms = terms - _log_local_weight(shares * sample.rows, free, spacings.windows)
         if ties is not None:
             mass = torch.where(sample.real, ties.runs.totals(shares), 1.0)
             # Miller and Madow's correction: half a row's worth for each category but one.
@@ -97,7 +97,7 @@ class Margins:
             allowed: given the normal scores, how far (B, D, 1) each column may be mapped.
         """
         sample, log_deviation = self.sample, self._linear[1]
-        count = sample.count.to(log_deviation.dtype)
+        count = sample.rows.to(log_deviation.dtype)
         if not sample.even:
             rows = sample._replace(shares=sample.real / count)
             log_deviation = rows.standardised(sample.columns)[1]

@@ -20,9 +20,9 @@ def sample_information(sample: Sample, split: int) -> Tensor:
     sides = slice(None, split), slice(split, None)
     sorted_sides = [columns.along(axes) for axes in sides]
     groups = [side.ties and group_rows(sample, side) for side in sorted_sides]
-    never = torch.zeros_like(sample.count, dtype=torch.bool)
+    never = torch.zeros_like(sample.rows, dtype=torch.bool)
     few = [
-        never if g is None else (g.count <= FEW_CLASSES) & (2 * g.count <= sample.count)
+        never if g is None else (g.distinct <= FEW_CLASSES) & (2 * g.distinct <= sample.rows)
         for g in groups
     ]
     size = sample.size
@@ -33,11 +33,11 @@ def sample_information(sample: Sample, split: int) -> Tensor:
     for side, other in ((0, 1), (1, 0)):
         if (labels := groups[side]) is None:
             continue
-        usable = (few[side] | (_ROWS_FOR_A_CLASS * labels.count <= sample.count)) & ~few[other]
+        usable = (few[side] | (_ROWS_FOR_A_CLASS * labels.distinct <= sample.rows)) & ~few[other]
         if may_hold(usable):
             features = sample._replace(columns=sample.columns[:, sides[other]])
             found = about_labels(Margins(features, sorted_sides[other]), labels)
-            noise = (labels.count / (8 * size)).sqrt()
+            noise = (labels.distinct / (8 * size)).sqrt()
             found = torch.where(few[side], found, larger(estimate, found, noise))
             estimate = torch.where(usable, found, estimate)
     if groups[0] is not None and groups[1] is not None and may_hold(few[0] & few[1]):
@@ -49,5 +49,5 @@ def sample_information(sample: Sample, split: int) -> Tensor:
     for labels in groups:
         if labels is not None:
             capped = estimate.minimum(label_entropy(labels, sample))
-            estimate = torch.where(2 * labels.count <= sample.count, capped, estimate)
+            estimate = torch.where(2 * labels.distinct <= sample.rows, capped, estimate)
     return estimate

@@ -64,9 +64,9 @@ def find(
         squares = distances * distances
     if sample.even:
         return Near(rows, squares, None)
-    shares = (sample.shares * sample.count).to(dtype).flatten()
+    shares = (sample.shares * sample.rows).to(dtype).flatten()
     # Without its padding, a short sample would have had no more neighbours than these.
-    allowed = sample.places[: rows.shape[2]] < sample.count - 1
+    allowed = sample.places[: rows.shape[2]] < sample.rows - 1
     return Near(rows, squares, shares.index_select(0, flat).reshape(rows.shape) * allowed)
 
 

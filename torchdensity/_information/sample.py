@@ -13,7 +13,7 @@ from torchdensity._runtime.tensors import widest_float
 class Sample(NamedTuple):
     columns: Tensor  # (B, D, N), finite, in the widest float type; zero in the padding
     shares: Tensor  # (B, 1, N): weights that add up to 1; zero in the padding
-    count: Tensor  # (B, 1, 1): how many rows are real
+    rows: Tensor  # (B, 1, 1): how many are real
     size: Tensor  # (B, 1, 1): how many rows of equal weight would say as much
     even: bool  # all rows are real, and weigh the same
     dtype: torch.dtype  # in which distances are measured
@@ -45,7 +45,7 @@ class Sample(NamedTuple):
 
     @property
     def real(self) -> Tensor:
-        return self.places < self.count
+        return self.places < self.rows
 
     def mean(self, values: Tensor) -> Tensor:
         """(B, C, N) -> (B, C, 1)."""
@@ -68,8 +68,8 @@ class Sample(NamedTuple):
 
     def twice(self) -> "Sample":
         """The weights of a batch that has a twin of each sample behind it."""
-        shares, count, size = (torch.cat([v, v]) for v in (self.shares, self.count, self.size))
-        return self._replace(shares=shares, count=count, size=size)
+        shares, count, size = (torch.cat([v, v]) for v in (self.shares, self.rows, self.size))
+        return self._replace(shares=shares, rows=count, size=size)
 
     def shuffle(self) -> Tensor:
         """(1 or B, 1, N): an order of the real rows, which leaves the padding in place."""
@@ -82,8 +82,8 @@ class Sample(NamedTuple):
         """Like ``shuffle``, with each row as frequent as its weight says."""
         if self.even:
             return self.shuffle()
-        levels = (self.shuffle().to(self.shares.dtype) + 0.5) / self.count
-        return torch.searchsorted(self.shares.detach().cumsum(2), levels).minimum(self.count - 1)
+        levels = (self.shuffle().to(self.shares.dtype) + 0.5) / self.rows
+        return torch.searchsorted(self.shares.detach().cumsum(2), levels).minimum(self.rows - 1)
 
     def padded(self, values: Tensor, fill: float = math.inf) -> Tensor:
         return values if self.even else torch.where(self.real, values, fill)

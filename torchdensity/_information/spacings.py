@@ -65,7 +65,7 @@ class Spacings:
         self.windows = windows = (
             _even_windows(int(narrow), rows, values.device)
             if sample.even
-            else _windows(sample.count, rows, narrow)
+            else _windows(sample.rows, rows, narrow)
         )
         span, shortfall = windows.span, windows.shortfall
         if counted is not None:

@@ -83,7 +83,7 @@ def _ascending(values: Tensor) -> Tensor:
 
 
 def sort_columns(sample: Sample) -> Sorted:
-    columns, last = sample.columns.detach(), sample.count - 1
+    columns, last = sample.columns.detach(), sample.rows - 1
     order = _ascending(sample.padded(columns))
     values = columns.gather(2, order)
     if not sample.even:
@@ -97,13 +97,13 @@ def sort_columns(sample: Sample) -> Sorted:
     before, after = (runs.start - 1).clamp_min(0), runs.stop.minimum(last)
     lowest, highest = runs.start == 0, runs.stop > last
     beside = torch.maximum(lengths.gather(2, before) * ~lowest, lengths.gather(2, after) * ~highest)
-    discrete = (distinct <= _MOST_LEVELS) & (2 * distinct <= sample.count)
+    discrete = (distinct <= _MOST_LEVELS) & (2 * distinct <= sample.rows)
     atoms = discrete | (lengths > _ATOM_EXCESS * (beside + 1))
 
     below, above = values - values.gather(2, before), values.gather(2, after) - values
     narrower = torch.where(lowest, above, torch.where(highest, below, below.minimum(above)))
     alike = ((below - above).abs() < _ALIKE * narrower) & sample.real
-    lattice = alike.sum(2, keepdim=True) > _LATTICE_SHARE * sample.count
+    lattice = alike.sum(2, keepdim=True) > _LATTICE_SHARE * sample.rows
     cells = narrower * (~atoms & (lengths > 1))
     return Sorted(values, order, Ties(runs, atoms, discrete, cells, atoms | lattice))
 
@@ -121,16 +121,16 @@ def spread_ties(sample: Sample, columns: Sorted) -> tuple[Tensor, Tensor]:
         order = order.gather(2, _ascending(ties.runs.start * 2**31 + keys))
         offsets = pick(uniform(dim, rows, order.device)[None], order) - 0.5
         values = sample.columns.gather(2, order) + ties.cells * offsets
-    return values if sample.even else pick(values, sample.places.minimum(sample.count - 1)), order
+    return values if sample.even else pick(values, sample.places.minimum(sample.rows - 1)), order
 
 
 class Groups(NamedTuple):
-    """The rows that agree in every column. Each is (B, 1, N) in the rows' order, but ``count``."""
+    """The rows that agree in every column. Each is (B, 1, N) in the rows' order, but the last."""
 
     first: Tensor  # the group's first row
     number: Tensor  # from 0
     share: Tensor  # of the whole weight
-    count: Tensor  # (B, 1, 1)
+    distinct: Tensor  # (B, 1, 1)
 
 
 def group_rows(sample: Sample, columns: Sorted) -> Groups:

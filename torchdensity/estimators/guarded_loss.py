@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchdensity._kernels.lookup import find_kernel
 from torchdensity._model.bandwidth import Bandwidth
-from torchdensity._runtime.arguments import row_indices
+from torchdensity._runtime.arguments import nan_if_no_such_row, row_indices
 from torchdensity._runtime.tensors import cast
 from torchdensity._selection.loss import GuardedLoss
 from torchdensity._selection.request import Request
@@ -39,6 +39,7 @@ class LeaveOneOutLoss(KernelModel):
 
     def _loo_loss(self, rows: Any) -> Tensor:
         self._require_fitted()
+        given = rows
         if rows is not None:
             rows = row_indices(rows, len(self.data_), "rows", self.data_.device).flatten()
             if len(rows) == 0:
@@ -49,7 +50,8 @@ class LeaveOneOutLoss(KernelModel):
         fixed = self.reference_factor is None
         bandwidth = Bandwidth.of(self._bandwidth) if fixed else self._trained_bandwidth()
         dtype = torch.promote_types(self.data_.dtype, torch.float32)
-        return cast(loss(bandwidth, rows) - log_slope, dtype)
+        value = cast(loss(bandwidth, rows) - log_slope, dtype)
+        return nan_if_no_such_row(value, given, len(self.data_)).mean()
 
     @fitting
     def _guarded_loss(self) -> tuple[GuardedLoss, Tensor | float]:
