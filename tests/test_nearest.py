@@ -8,10 +8,10 @@ from brute_force import clusters, wide
 from conftest import INTERPRETED
 from hypothesis import given
 from hypothesis import strategies as st
+from stand_in import stand_in
 
 import torchdensity as td
-from torchdensity.functional import knn
-from torchdensity.functional._neighbors import radius_neighbors
+from torchdensity.functional import knn, radius_neighbors
 
 METRICS = [2, 2, "cosine", 1, math.inf, 1.5, 60]
 
@@ -122,6 +122,26 @@ def test_bad_queries_and_zero_distances_keep_gradients_finite(backend):
         assert distances[1].isnan().all() and distances[2].isinf().all()
     distances[0].sum().backward()
     assert data.grad.flatten().tolist() == [0, 1]
+
+
+def test_an_overflow_in_the_data_reaches_the_loss(backend):
+    query, data = torch.randn(2, 4, 3, requires_grad=True), torch.randn(2, 9, 3)
+    data[1, 5, 0] = math.inf
+    distances, _ = knn(query, data, 2)
+    distances.sum().backward()
+    for values in (distances, query.grad):
+        assert values[0].isfinite().all() and values[1].isnan().all()
+    with pytest.raises(ValueError, match="row 5"):
+        radius_neighbors(query, data, 1.0)
+
+
+def test_a_search_on_a_device_never_waits_for_it():
+    with stand_in("xpu") as mode:
+        query, data = (torch.randn(n, 3).to(mode.device) for n in (20, 50))
+        for metric in ("euclidean", "cosine", "manhattan"):
+            with mode.counting() as costs:
+                knn(query, data, 3, metric=metric)
+            assert not costs.stalls
 
 
 def test_bad_arguments():

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from sklearn.ensemble import IsolationForest
 from sklearn.metrics import roc_auc_score
 
-from torchdensity.estimators.outliers import OutlierDetector
+from torchdensity import OutlierDetector
 
 
 @pytest.mark.parametrize(("count", "dim"), [(400, 40), (9000, 2)])

@@ -32,7 +32,7 @@ from torchdensity._engine.search import (
     group_pairs,
     merge_nearest,
 )
-from torchdensity._runtime.tensors import all_finite, check_points
+from torchdensity._runtime.tensors import all_finite
 
 if TYPE_CHECKING:
     from torchdensity._engine.numba.nearest_plan import Plan
@@ -58,12 +58,30 @@ def _unit_scale(data: Tensor) -> Tensor:
     return powers.clamp(-100, 100).neg().exp2().expand(-1, dim).contiguous()
 
 
+def _usable(data: Tensor, metric: Metric) -> tuple[Tensor, Tensor | None]:
+    """With ones in place of the rows that cannot be measured, and the sets (B, 1, 1) that had any.
+
+    An overflow upstream must reach a loss as NaN. A row with no direction is an error, except on an
+    accelerator, where looking would stall the host.
+    """
+    if data.is_cpu:
+        if metric.cosine:
+            check_directions(data, "data")
+        # A sum reads a large set on all threads, and is finite only if every value is.
+        if (data.numel() > _SUMMED_ELEMENTS and data.sum().isfinite()) or all_finite(data):
+            return data, None
+    largest = data.abs().amax(2, keepdim=True)
+    usable = (largest < math.inf) & (largest > 0) if metric.cosine else largest < math.inf
+    return data.where(usable, 1.0), ~usable.all(1, keepdim=True)
+
+
 class Index:
     """Points (B, N, D), with whatever the loops have sorted, packed or quantised of them so far.
 
     Args:
         ids: (B, N), which a query's ``exclude`` is compared with; by default, the row numbers.
-        checked: the points are known to be finite and, for cosines, to have no zero row.
+        checked: the points are known to be finite and, for cosines, to have no zero row. Otherwise a
+            set that is not finite gives NaN distances.
         rounded_to: the type that the points were given in, if it is narrower than they now are.
     """
 
@@ -75,13 +93,8 @@ class Index:
         checked: bool = False,
         rounded_to: torch.dtype | None = None,
     ) -> None:
-        self.data = data = data.detach()
-        if not checked:
-            # A sum reads a large set on all threads, and is finite only if every value is.
-            if data.numel() < _SUMMED_ELEMENTS or not data.sum().isfinite():
-                check_points(data, "data")
-            if metric.cosine:
-                check_directions(data, "data")
+        data, self._spoiled = (data.detach(), None) if checked else _usable(data.detach(), metric)
+        self.data = data
         self.metric, self.ids = metric, ids
         self.batch, self.count, self.dim = data.shape
         self.scale = data.new_ones(self.batch, self.dim) if metric.cosine else _unit_scale(data)
@@ -98,6 +111,14 @@ class Index:
             shape = (*query.shape[:-1], k)
             return Found(query.new_empty(shape), query.new_empty(shape, dtype=torch.long))
         assert query.dtype == self.data.dtype and query.shape[-1] == self.dim
+        found = self._nearest(query, count, k, exclude)
+        if self._spoiled is not None:
+            found.distances.masked_fill_(
+                self._spoiled if query.ndim == 3 else self._spoiled[0], math.nan
+            )
+        return found
+
+    def _nearest(self, query: Tensor, count: int, k: int, exclude: Tensor | None) -> Found:
         backend, plan = self._planned(count)
         if plan is not None and (found := plan.run(self, query, k, exclude)) is not None:
             return found
@@ -129,6 +150,10 @@ class Index:
 
     def within(self, query: Tensor, radius: Tensor, exclude: Tensor | None = None) -> Neighborhoods:
         """The points no further than ``radius`` (B, M) from queries (B, M, D), in no set order."""
+        if self._spoiled is not None and self._spoiled.any():
+            raise ValueError(
+                "data has a row that is not finite, or has no direction; drop such rows"
+            )
         if radius.numel() == 0:
             none = radius.new_zeros(radius.shape, dtype=torch.long)
             return Neighborhoods(query.new_empty(0), none.flatten(), none)

@@ -20,6 +20,7 @@ from torchdensity._model.neighbors import (
 )
 from torchdensity._runtime.arguments import Batch, point_sets, query_rows
 from torchdensity._runtime.masks import fill_masked, read_mask, without_padding
+from torchdensity._runtime.tensors import check_points
 
 
 class _Sets(NamedTuple):
@@ -93,7 +94,7 @@ def knn(
 
     Args:
         query: (..., M, D). A row with NaN gets NaN distances.
-        data: (..., N, D).
+        data: (..., N, D). NaN or infinity in a set makes all its distances NaN.
         metric: "minkowski" for (sum |q - x|^p)^(1/p), which by default is "euclidean";
             "manhattan"; "chebyshev"; or "cosine" for one minus the cosine of the angle.
         exclude: (..., M), a row of ``data`` that each query may not have as a neighbour.
@@ -114,6 +115,8 @@ def knn(
         distances, rows = _nearest_real_rows(sets, sets.mask, k, measure)
     if may_differentiate(query, data):
         again = distances_to(query, data, rows, measure)
+        # Data that is not finite must spoil the gradients too, whichever rows were found.
+        again = again * torch.where(distances.isnan(), distances, 1.0)
         distances = again if sets.mask is None else torch.where(rows < 0, distances, again)
     distances, rows = (fill_masked(part, sets.query_mask, 1) for part in (distances, rows))
     return sets.batch.unfold(distances), sets.batch.unfold(rows)
@@ -153,6 +156,7 @@ def radius_neighbors(
     shape = (*batch.shape, batch.rows)
     real = None if sets.query_mask is None else sets.query_mask.reshape(shape)
     radii = read_radius(radius, shape, query, real).reshape(query.shape[:2])
+    check_points(data, "data")
     if sets.mask is None:
         found = Index(data, measure).within(query, radii, sets.exclude)
     else:
