@@ -19,7 +19,7 @@ from torchdensity._model.neighbors import (
     read_radius,
     with_gradients,
 )
-from torchdensity._runtime.arguments import check_choice, check_count
+from torchdensity._runtime.arguments import check_choice, check_count, nan_if_no_such_row
 from torchdensity._runtime.labels import object_array
 from torchdensity._runtime.tensors import cast
 from torchdensity._runtime.upstream import is_transformed
@@ -151,6 +151,8 @@ class NeighborsEstimator(Estimator):
         distances, rows = self._differentiable(distances, query, rows), self._as_given(rows)
         if len(shape) != 1:
             distances, rows = distances.reshape(*shape, k), rows.reshape(*shape, k)
+        if exclude is not None:
+            distances = nan_if_no_such_row(distances, exclude, self._given_count(), 1)
         if not return_distance:
             return like_input(rows, X)
         return like_input(distances, X), like_input(rows, X)
@@ -183,7 +185,7 @@ class NeighborsEstimator(Estimator):
         if isinstance(X, Tensor):
             pairs = torch.stack([owners.repeat_interleave(k), rows.flatten()])
             return torch.sparse_coo_tensor(pairs, values, shape, check_invariants=False).coalesce()
-        from scipy.sparse import csr_matrix
+        from scipy.sparse import csr_matrix  # type: ignore[import-untyped]
 
         starts = np.zeros(count + 1, np.int64)
         starts[owners.numpy(force=True) + 1] = k

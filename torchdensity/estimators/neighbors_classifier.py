@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchdensity._model.balls import log_volume_within
 from torchdensity._model.mixture import log_of_sum
-from torchdensity._runtime.arguments import check_choice
+from torchdensity._runtime.arguments import check_choice, nan_if_no_such_row
 from torchdensity._runtime.tensors import as_float_tensor, check_weights
 from torchdensity.estimators.base import fitting
 from torchdensity.estimators.neighbors_labelled import LabelledBank
@@ -133,7 +133,8 @@ class KNeighborsClassifier(LabelledBank):
             # Where the priors rule every neighbour out, they alone decide.
             totals = torch.where(totals.any(1, keepdim=True), totals, self.priors_.to(totals.dtype))
         shares = (totals / totals.sum(1, keepdim=True)).to(dtype)
-        return log_of_sum(shares).reshape(*shape, len(self._classes))
+        posteriors = log_of_sum(shares).reshape(*shape, len(self._classes))
+        return nan_if_no_such_row(posteriors, exclude, self._given_count(), 1)
 
     def _parties(self, voters: Tensor) -> tuple[Tensor, int]:
         """A code (M, K) for each voter's class, and how many codes: at most K, for many classes."""

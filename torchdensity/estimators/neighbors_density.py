@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchdensity._model.balls import count_rows, log_volume_within
+from torchdensity._runtime.arguments import nan_if_no_such_row
 from torchdensity._runtime.tensors import widest_float
 from torchdensity.estimators.base import fitting
 from torchdensity.estimators.density import CalibratedDensity
@@ -77,9 +78,8 @@ class KNeighborsDensity(NeighborsEstimator, CalibratedDensity):
         """Log densities, (..., D) -> (...); ``exclude`` names a training row to leave out of each."""
         query, rows, shape = self._prepared(X, exclude)
         radius, inside = self._ball(query, rows, count_rows)
-        return self._log_density(radius, inside, len(self.data_) - (rows is not None)).reshape(
-            shape
-        )
+        scores = self._log_density(radius, inside, len(self.data_) - (rows is not None))
+        return nan_if_no_such_row(scores.reshape(shape), exclude, len(self.data_))
 
     def loo_log_prob(self) -> Tensor:
         """Each training point's log density under all the other rows, (N,)."""

@@ -18,7 +18,7 @@ from torchdensity._model.neighbors import (
     read_radius,
     with_gradients,
 )
-from torchdensity._runtime.arguments import Batch, point_sets, query_rows
+from torchdensity._runtime.arguments import Batch, nan_if_no_such_row, point_sets, query_rows
 from torchdensity._runtime.masks import fill_masked, read_mask, without_padding
 from torchdensity._runtime.tensors import check_points
 
@@ -119,7 +119,8 @@ def knn(
         again = again * torch.where(distances.isnan(), distances, 1.0)
         distances = again if sets.mask is None else torch.where(rows < 0, distances, again)
     distances, rows = (fill_masked(part, sets.query_mask, 1) for part in (distances, rows))
-    return sets.batch.unfold(distances), sets.batch.unfold(rows)
+    distances = nan_if_no_such_row(sets.batch.unfold(distances), exclude, data.shape[1], 1)
+    return distances, sets.batch.unfold(rows)
 
 
 def radius_neighbors(

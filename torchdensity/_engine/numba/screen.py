@@ -133,7 +133,7 @@ class Screen:
             np.empty((count, k), queries.dtype), np.empty((count, k), np.int64),
             absent(1, np.float64) if totals is None else totals,
         )  # fmt: skip
-        failures = []
+        failures: list[int] = []
 
         def work(first: int, last: int) -> None:
             first, last = first * BLOCK, min(last * BLOCK, count)
@@ -166,8 +166,8 @@ def screened_sum(problem: Problem, store: Store) -> Tensor | None:
     screen: Screen | None = points.layouts[key]
     if screen is None or not screen.pays(count):
         return None
-    excluding = queries.ids is not None and points.ids is not None
-    exclude = as_array(queries.ids.long())[0] if excluding else absent(1, np.int64)
+    own = None if points.ids is None else queries.ids
+    exclude = absent(1, np.int64) if own is None else as_array(own.long())[0]
     totals = np.zeros(count)
     if (found := screen.run(as_array(queries.coords)[0], 1, exclude, totals)) is None:
         return None
