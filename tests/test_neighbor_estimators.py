@@ -1,6 +1,7 @@
 """The neighbour density and classifier."""
 
 import math
+import sys
 
 import numpy as np
 import pytest
@@ -289,3 +290,20 @@ def test_votes_among_many_classes_need_no_column_for_each():
     assert (model.predict(query) == model.classes_[model.predict_proba(query).argmax(1)]).all()
     left_out = model.classes_[model(X, exclude=np.arange(900)).argmax(1)]
     assert model.loo_errors(6)[-1] == pytest.approx(np.mean(left_out != y))
+
+
+@pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
+def test_a_sharded_bank_knows_multiples_of_a_vector(tmp_path, monkeypatch):
+    from torchdensity.distributed import ShardedNeighbors
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    X = torch.randn(200, 5)
+    X[:6] = X[0] * torch.tensor([1, 3, 0.1, 7, 11, 0.3])[:, None]
+    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        scores = ShardedNeighbors(td.KNeighborsDensity(3, "cosine")).fit(X).score_samples(X[:6])
+    finally:
+        torch.distributed.destroy_process_group()
+    X[:6] = X[0].clone()
+    torch.testing.assert_close(scores, density(X, 3, metric="cosine")(X[:6]), atol=1e-4, rtol=0)
