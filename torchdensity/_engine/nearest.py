@@ -8,8 +8,6 @@ from torch import Tensor
 
 from torchdensity._engine.index import Index
 from torchdensity._engine.metric import Metric
-from torchdensity._engine.metric import check_directions as check_directions
-from torchdensity._engine.metric import unit_vectors as unit_vectors
 from torchdensity._engine.search import Found
 from torchdensity._runtime.upstream import is_transformed
 
