@@ -7,13 +7,14 @@ import importlib.util
 import os
 from collections.abc import Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from torchdensity._engine.fallback import Guarded, failures
 from torchdensity._runtime import loops
 from torchdensity._runtime.upstream import in_trace
 
@@ -105,6 +106,20 @@ def named_backend(name: str, reduction: str) -> Backend:
     return Backend(name, importlib.import_module(_module_name(reduction, name)))
 
 
+def _report_torch_instead() -> None:
+    for passes in _listeners.get():
+        if passes and passes[-1].backend == "triton":
+            passes[-1] = replace(passes[-1], backend="torch")
+
+
+@functools.cache
+def _guarded_triton(reduction: str, device: torch.device) -> Backend:
+    spare = _module_name(reduction, "torch")
+    found = spare if importlib.util.find_spec(spare) else None
+    guarded = Guarded(_module_name(reduction, "triton"), found, device, _report_torch_instead)
+    return Backend("triton", guarded)
+
+
 def _check_forced(forced: str, like: Tensor, built_in: bool) -> None:
     interpreted = forced == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
     if not (interpreted or (like.is_cpu if forced == "numba" else like.is_cuda)):
@@ -140,8 +155,11 @@ def compiled_backend(
         _check_forced(name, like, built_in)
     if not (built_in and _available(name, reduction)):
         return None
-    if name == "triton" or forced:
+    if forced:
         return named_backend(name, reduction)
+    if name == "triton":
+        backend = _guarded_triton(reduction, like.device)
+        return None if (backend.loops.__name__, like.device) in failures else backend
     if not large and torch.are_deterministic_algorithms_enabled():
         return None
     ready = loops.load(_loops(reduction, like.dtype, variant), wait=large)

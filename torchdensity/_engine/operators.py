@@ -17,10 +17,13 @@ _TENSORS = (
     "Tensor? query_ids, Tensor? data_ids"
 )
 _SETTINGS = "str kernel, float? rtol, bool checked, bool[] wanted"
-_library.define(f"log_sum({_TENSORS}, {_SETTINGS}) -> (Tensor, Tensor, Tensor)")
+# A large job reads values on the host to plan its lattice, which a CUDA graph cannot capture.
+_TAGS = (torch.Tag.cudagraph_unsafe,)
+_library.define(f"log_sum({_TENSORS}, {_SETTINGS}) -> (Tensor, Tensor, Tensor)", tags=_TAGS)
 _library.define(
     f"log_sum_gradients(Tensor upstream, {_TENSORS}, Tensor log_sum, Tensor by_query, "
-    f"Tensor by_bandwidth, {_SETTINGS}) -> Tensor[]"
+    f"Tensor by_bandwidth, {_SETTINGS}) -> Tensor[]",
+    tags=_TAGS,
 )
 
 

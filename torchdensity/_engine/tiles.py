@@ -6,7 +6,7 @@ what they could add, and stops once all the rest cannot matter to any of its sum
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -17,6 +17,7 @@ from torchdensity._engine.problem import Cloud, Problem, Search
 from torchdensity._runtime.tensors import widest_float
 
 _MAX_POINT_TILES = 2048
+_MOST_VISITS = 2**24  # in one schedule, which takes about 50 bytes for each while it is made
 _BOX_DIMENSIONS = 12
 _ROUNDING_MARGIN = 1e-4
 
@@ -136,7 +137,9 @@ def unsort(values: Tensor, order: Tensor) -> Tensor:
     return torch.empty_like(values).scatter_(1, order[..., None].expand_as(values), values)
 
 
-def _schedule(problem: Problem, queries: Tiled, points: Tiled, rows: int, columns: int) -> Schedule:
+def make_schedule(
+    problem: Problem, queries: Tiled, points: Tiled, rows: int, columns: int
+) -> Schedule:
     kernel = problem.kernel
     gap2, apart = tile_gaps(queries, points, problem.scale, kernel.max_norm)
     for tiled, tile, axis in ((queries, rows, 2), (points, columns, 1)):
@@ -154,9 +157,24 @@ def _schedule(problem: Problem, queries: Tiled, points: Tiled, rows: int, column
     return Schedule(rows, columns, order, remaining)
 
 
+def _in_chunks(queries: Tiled, points: Tiled, tile: int) -> Iterator[Tiled]:
+    """Runs of the queries' tiles, each few enough for one schedule."""
+    step = max(1, _MOST_VISITS // points.radius.numel())
+    for start in range(0, queries.radius.shape[1], step):
+        rows = slice(start * tile, (start + step) * tile)
+        bounds = (values[:, start : start + step] for values in queries[2:])
+        yield Tiled(queries.cloud[:, rows], queries.order[:, rows], *bounds)
+
+
+def _joined(parts: list[Tensor], order: Tensor) -> Tensor:
+    return unsort(parts[0] if len(parts) == 1 else torch.cat(parts, 1), order)
+
+
 def may_stop(problem: Problem, sums: Tensor, remaining: Tensor) -> Tensor:
+    """For sums (tiles, queries, columns): which of each tile's visits it can do without."""
     mass = sums[..., MASS if problem.moments else TOTAL]
-    return remaining <= (sums[..., LOG_UNIT] + mass.log()).min() + math.log(problem.prunable_share)
+    least = (sums[..., LOG_UNIT] + mass.log()).amin(1, keepdim=True)
+    return remaining <= least + math.log(problem.prunable_share)
 
 
 def with_pruning(
@@ -170,9 +188,13 @@ def with_pruning(
     if not (problem.kernel.built_in and shape.pays(problem.queries, problem.points)):
         return dense(problem)
     queries, tiled, columns = sort_both(problem.queries, problem.points, problem.scale, shape)
-    ordered = dataclasses.replace(problem, queries=queries.cloud, points=tiled.cloud)
-    schedule = _schedule(problem, queries, tiled, shape.queries, columns)
-    return unsort(scheduled(ordered, schedule), queries.order)
+    parts = []
+    for some in _in_chunks(queries, tiled, shape.queries):
+        ordered = dataclasses.replace(problem, queries=some.cloud, points=tiled.cloud)
+        parts.append(
+            scheduled(ordered, make_schedule(problem, some, tiled, shape.queries, columns))
+        )
+    return _joined(parts, queries.order)
 
 
 def search_with_pruning(
@@ -184,9 +206,14 @@ def search_with_pruning(
     if not shape.pays(search.queries, search.points):
         return dense(search)
     queries, points, columns = sort_both(search.queries, search.points, search.scale, shape)
-    gap2, apart = tile_gaps(queries, points, search.scale, False)
-    order = torch.where(gap2 > 0, gap2, -1 / apart).argsort(dim=2)
-    ordered = dataclasses.replace(search, queries=queries.cloud, points=points.cloud)
-    r2, rows = scheduled(ordered, Schedule(shape.queries, columns, order, gap2.gather(2, order)))
-    rows = points.order.gather(1, rows.flatten(1)).view_as(rows)
-    return unsort(r2, queries.order), unsort(rows, queries.order)
+    distances, found = [], []
+    for some in _in_chunks(queries, points, shape.queries):
+        gap2, apart = tile_gaps(some, points, search.scale, False)
+        order = torch.where(gap2 > 0, gap2, -1 / apart).argsort(dim=2)
+        ordered = dataclasses.replace(search, queries=some.cloud, points=points.cloud)
+        r2, rows = scheduled(
+            ordered, Schedule(shape.queries, columns, order, gap2.gather(2, order))
+        )
+        distances.append(r2)
+        found.append(points.order.gather(1, rows.flatten(1)).view_as(rows))
+    return _joined(distances, queries.order), _joined(found, queries.order)

@@ -11,16 +11,16 @@ from torchdensity._runtime.tensors import widest_float
 Measure = Callable[[Cloud, Cloud, Tensor], Tensor]
 
 _PRODUCT_DIMENSIONS = 4
-_CPU_TILE, _ACCELERATOR_TILE = 2**18, 2**24
+_CPU_TILE, _ACCELERATOR_TILE = 2**18, 2**25
 
 
-def _tile_size(like: Tensor) -> int:
+def tile_size(like: Tensor) -> int:
     return _CPU_TILE if like.device.type == "cpu" else _ACCELERATOR_TILE
 
 
 def tile_limits(queries: Tensor, points: int, copies: bool = True) -> tuple[int, int, int]:
     """Batch elements, queries and points in a tile that stays in cache, with any ``copies`` of them."""
-    size, (_, count, dim) = _tile_size(queries), queries.shape
+    size, (_, count, dim) = tile_size(queries), queries.shape
     most_rows = max(8 * size // dim, 1) if copies else size
     columns = min(points, size // min(count, 256), most_rows)
     rows = min(count, size // columns, most_rows)
@@ -38,19 +38,26 @@ class TilePairs:
         max_norm: bool,
         trust_for: Callable[[float], Trust | None],
         measure: Measure | None = None,
+        doubts: list[Tensor] | None = None,
     ) -> None:
-        """``measure`` is another back end's loop for exact distances."""
+        """``measure`` is another back end's loop for exact distances.
+
+        With a list of ``doubts``, the host reads nothing: whether some pair is inaccurate after all
+        is added to the list, for the caller to act on.
+        """
         self._queries, self._points, self._scale = queries, points, scale
         self._centred: tuple[Tensor, Tensor] | None = None
         if measure is not None:
             self.r2 = measure(queries, points, scale)
             return
-        _, count, dim = queries.coords.shape
+        batch, count, dim = queries.coords.shape
         # The wide type also keeps the product out of reach of TF32, bfloat16 and autocast.
         wide = widest_float(scale.device)
         trust = trust_for((12 + dim**0.5) * torch.finfo(wide).eps / 2)
-        if trust is not None and dim >= _PRODUCT_DIMENSIONS and count >= 8:
-            self.r2 = self._by_product(trust, wide)
+        # On an accelerator, differences that fit in one tile take fewer launches, and no check.
+        worth = scale.is_cpu or batch * count * points.coords.shape[1] * dim > tile_size(scale)
+        if trust is not None and dim >= _PRODUCT_DIMENSIONS and count >= 8 and worth:
+            self.r2 = self._by_product(trust, wide, doubts)
         else:
             self.r2 = self._by_differences(max_norm)
 
@@ -58,7 +65,7 @@ class TilePairs:
         """Scaled x - q, as (B, axes, M, N), for as many axes at a time as fit in a tile."""
         queries, points = self._queries, self._points
         batch, count, dim = queries.coords.shape
-        step = max(1, _tile_size(self._scale) // (batch * count * points.coords.shape[1]))
+        step = max(1, tile_size(self._scale) // (batch * count * points.coords.shape[1]))
 
         def subtract(x: Tensor, q: Tensor, axes: slice) -> Tensor:
             x = x.mT[:, axes, None]
@@ -83,7 +90,7 @@ class TilePairs:
         assert total is not None
         return total
 
-    def _by_product(self, trust: Trust, wide: torch.dtype) -> Tensor:
+    def _by_product(self, trust: Trust, wide: torch.dtype, doubts: list[Tensor] | None) -> Tensor:
         centre = self._queries.coords.mean(1, keepdim=True, dtype=wide)
 
         def centred(cloud: Cloud) -> Tensor:
@@ -99,7 +106,10 @@ class TilePairs:
         self._doubtful: tuple[Tensor, ...] = ()
         # Written so that NaN, from overflow, counts as doubtful.
         worst = (own_limit + x2.amax(2, keepdim=True) * trust.share).clamp_min_(trust.floor)
-        if not (r2.amin(2, keepdim=True) > worst).all():
+        trusted = (r2.amin(2, keepdim=True) > worst).all()
+        if doubts is not None:
+            doubts.append(~trusted)
+        elif not trusted:
             limit = (own_limit + x2 * trust.share).clamp_min_(trust.floor)
             self._doubtful = (r2 > limit).logical_not_().nonzero(as_tuple=True)
             for pairs, u in self._doubtful_displacements():
@@ -108,7 +118,7 @@ class TilePairs:
 
     def _doubtful_displacements(self) -> Iterator[tuple[tuple[Tensor, ...], Tensor]]:
         queries, points = self._queries, self._points
-        step = max(1, _tile_size(self._scale) // self._scale.shape[1])
+        step = max(1, tile_size(self._scale) // self._scale.shape[1])
         for b, i, j in zip(*(index.split(step) for index in self._doubtful), strict=True):
             u = points.coords[b, j] - queries.coords[b, i]
             if points.residual is not None and queries.residual is not None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchdensity._engine.mean_job import Job, Pulls, Sums, Terms, Upstream, Wanted
 from torchdensity._engine.mean_plain import for_rows, log_terms, mismatches, over_classes
 from torchdensity._engine.problem import Cloud, empty_unit
-from torchdensity._engine.tiles import TileShape, _schedule, sort_both
+from torchdensity._engine.tiles import TileShape, make_schedule, sort_both
 from torchdensity._engine.torch.distances import TilePairs, tile_limits
 from torchdensity._kernels.formulas import one
 
@@ -37,7 +37,7 @@ def _tiles(job: Job, log_sums: Tensor) -> Iterator[_Tile]:
                     yield _Tile(slice(b, b + sets), slice(i, i + rows), slice(j, j + columns))
         return
     queries, tiled, size = sort_both(problem.queries, problem.points, problem.scale, _PRUNING)
-    schedule = _schedule(problem, queries, tiled, _PRUNING.queries, size)
+    schedule = make_schedule(problem, queries, tiled, _PRUNING.queries, size)
     within, step = torch.arange(size, device=log_sums.device), max(1, columns // size)
     for b in range(batch):
         for block, own in enumerate(queries.order[b].split(_PRUNING.queries)):

@@ -1,5 +1,7 @@
 """The kernel sum in plain torch, on any device and with any kernel."""
 
+import bisect
+import functools
 import math
 
 import torch
@@ -8,28 +10,48 @@ from torch import Tensor
 from torchdensity._engine.columns import Moments
 from torchdensity._engine.problem import Cloud, Problem, empty_unit, merge_sums
 from torchdensity._engine.tiles import Schedule, TileShape, may_stop, with_pruning
-from torchdensity._engine.torch.distances import Measure, TilePairs, tile_limits
+from torchdensity._engine.torch.distances import Measure, TilePairs, tile_limits, tile_size
 from torchdensity._kernels import formulas as kernels
+from torchdensity._runtime.tensors import widest_float
 
 _PRUNING = TileShape(queries=256, points=128, min_queries=1024, min_pairs=2**24)
+# Sorting is some hundreds of launches, in which an accelerator does several whole tiles.
+_ACCELERATOR_PRUNING = TileShape(queries=256, points=256, min_queries=4096, min_pairs=2**29)
+_FIRST_VISITS = 8
+
+Doubts = list[Tensor] | None
 
 
 def kernel_sum(problem: Problem) -> Tensor:
-    return with_pruning(problem, _PRUNING, dense_sum, _scheduled_sum)
+    if problem.scale.is_cpu:
+        return with_pruning(problem, _PRUNING, dense_sum, _scheduled_sum)
+
+    def run(doubts: Doubts) -> Tensor:
+        loops = (functools.partial(loop, doubts=doubts) for loop in (dense_sum, _batched_sum))
+        return with_pruning(problem, _ACCELERATOR_PRUNING, *loops)
+
+    trust = problem.trust(0.0)
+    if trust is None or not trust.slack or widest_float(problem.scale.device) != torch.float64:
+        return run(None)
+    # With such slack a float64 product is almost never in doubt, so one look at the end will do.
+    doubts: list[Tensor] = []
+    sums = run(doubts)
+    return run(None) if doubts and torch.stack(doubts).any() else sums
 
 
-def dense_sum(problem: Problem, measure: Measure | None = None) -> Tensor:
+def dense_sum(problem: Problem, measure: Measure | None = None, doubts: Doubts = None) -> Tensor:
+    tile_sum = functools.partial(_tile_sum, problem, measure=measure, doubts=doubts)
     batch, queries, points, _ = problem.shape
     sets, rows, columns = tile_limits(problem.queries.coords, points, measure is None)
     if batch <= sets and queries <= rows and points <= columns:
-        return _tile_sum(problem, problem.queries, problem.points, problem.scale, measure)
+        return tile_sum(problem.queries, problem.points, problem.scale)
     out = problem.new_sums()
     for b in range(0, batch, sets):
         group = slice(b, b + sets)
         for i in range(0, queries, rows):
             block, scale = problem.queries[group, i : i + rows], problem.scale[group]
             parts = [
-                _tile_sum(problem, block, problem.points[group, j : j + columns], scale, measure)
+                tile_sum(block, problem.points[group, j : j + columns], scale)
                 for j in range(0, points, columns)
             ]
             out[group, i : i + rows] = (
@@ -66,11 +88,50 @@ def _scheduled_sum(problem: Problem, schedule: Schedule) -> Tensor:
     return out
 
 
+def _batched_sum(problem: Problem, schedule: Schedule, doubts: Doubts) -> Tensor:
+    """Many tiles of queries at once, each with its own points. The host reads how far to go, once."""
+    (batch, count, points, dim), device = problem.shape, problem.scale.device
+    order, tiles = schedule.order.flatten(0, 1), schedule.order.shape[1]
+    every = torch.arange(len(order), device=device)
+    own, within = (torch.arange(size, device=device) for size in schedule[:2])
+    room = max(1, tile_size(problem.scale) // (max(schedule.queries, dim) * schedule.points))
+
+    def visit(chosen: Tensor, start: int, stop: int) -> Tensor:
+        parts = []
+        for some in chosen.split(max(1, room // (stop - start))):
+            sets, rows = (some // tiles)[:, None], (some % tiles * schedule.queries)[:, None] + own
+            index = (order[some, start:stop, None] * schedule.points + within).flatten(1)
+            block = problem.queries[sets, rows.clamp_max(count - 1)]
+            nearby = problem.points[sets, index.clamp_max(points - 1)]
+            if nearby.log_weight is None:
+                nearby.log_weight = torch.zeros_like(index, dtype=problem.dtype)
+            nearby.log_weight.masked_fill_(index >= points, -math.inf)
+            parts.append(_tile_sum(problem, block, nearby, problem.scale[sets[:, 0]], None, doubts))
+        return torch.cat(parts)
+
+    done = min(_FIRST_VISITS, room, order.shape[1])
+    sums = visit(every, 0, done)
+    needed = (~may_stop(problem, sums, schedule.remaining.flatten(0, 1))).sum(1)
+    needed, ranked = needed.sort()
+    lengths = needed.tolist()
+    while done < lengths[-1]:
+        chosen = ranked[bisect.bisect_right(lengths, done) :]
+        stop = min(done + min(max(done // 4, room // len(chosen), 1), room), lengths[-1])
+        sums[chosen] = merge_sums(torch.stack([sums[chosen], visit(chosen, done, stop)]))
+        done = stop
+    return sums.reshape(batch, -1, sums.shape[2])[:, :count]
+
+
 def _tile_sum(
-    problem: Problem, queries: Cloud, points: Cloud, scale: Tensor, measure: Measure | None = None
+    problem: Problem,
+    queries: Cloud,
+    points: Cloud,
+    scale: Tensor,
+    measure: Measure | None = None,
+    doubts: Doubts = None,
 ) -> Tensor:
     kernel, dtype, moments = problem.kernel, problem.dtype, problem.moments
-    pairs = TilePairs(queries, points, scale, kernel.max_norm, problem.trust, measure)
+    pairs = TilePairs(queries, points, scale, kernel.max_norm, problem.trust, measure, doubts)
     r2 = pairs.r2
     stretches = [
         cloud.stretch.unsqueeze(axis)
