@@ -1,7 +1,8 @@
-"""Small Gaussian sums on the CPU, by one compiled call forward and one backward.
+"""Small Gaussian sums, by one compiled call forward and one backward.
 
-Sorting could not repay itself here, and every torch operation would show in the time. Anything
-unusual, such as a NaN or a query far out in the tails, is handed back to the general path.
+Sorting could not repay itself here, and every torch operation would show in the time. On the CPU,
+anything unusual, such as a NaN or a query far out in the tails, is handed back to the general path.
+A GPU's kernels deal with those themselves, since asking would stall the host.
 """
 
 import math
@@ -26,6 +27,8 @@ from torchdensity._runtime.upstream import in_func_transform
 
 # Past these, pruning and products win. With gradients every pair is stored, in at most 8 MiB.
 MOST_PAIRS, _MOST_WORK, _MOST_POINTS, _MOST_AXES = 2**20, 1.5e8, 2**15, 1024
+# On a GPU, queries count in whole blocks, and work is pairs times (D + 12).
+_GPU_BLOCK, _MOST_GPU_WORK, _MOST_GPU_POINTS, _MOST_GPU_AXES = 128, 2**31, 2**18, 256
 _DEEPEST_VALUE = 1e28
 _NO_IDS = np.empty((0, 0), np.int64)
 
@@ -38,6 +41,17 @@ class _Call(NamedTuple):
     general: Callable[[Operands], Tensor]  # the same function, by the general path
 
 
+def _is_small(operands: Operands) -> bool:
+    (batch, count, dim), points = operands.query.shape, operands.data.shape[1]
+    pairs = batch * count * points
+    if operands.query.is_cpu:
+        fits = points <= _MOST_POINTS and dim <= _MOST_AXES
+        return fits and 0 < pairs <= MOST_PAIRS and pairs * dim <= _MOST_WORK
+    fits = points <= _MOST_GPU_POINTS and dim <= _MOST_GPU_AXES
+    work = batch * max(count, _GPU_BLOCK) * points * (dim + 12)
+    return fits and pairs > 0 and work <= _MOST_GPU_WORK
+
+
 def direct_log_sum(
     operands: Operands,
     reference: Reference,
@@ -48,22 +62,22 @@ def direct_log_sum(
 ) -> Tensor | None:
     """As ``log_kernel_sum`` with the Gaussian kernel, or None if this way does not suit."""
     query = operands.query
-    (batch, count, dim), points = query.shape, operands.data.shape[1]
-    pairs = batch * count * points
-    if not (0 < pairs <= MOST_PAIRS and pairs * dim <= _MOST_WORK and query.is_cpu):
-        return None
-    if points > _MOST_POINTS or dim > _MOST_AXES or wanted.weights or wanted.scales:
+    (batch, count, _), points, on_cpu = query.shape, operands.data.shape[1], query.is_cpu
+    if wanted.weights or wanted.scales or not _is_small(operands):
         return None
     if rtol is not None and rtol < TIGHTEST_FLOAT32 and query.dtype == torch.float32:
         return None
     backend = compiled_backend("direct", query, 0)
-    if backend is None or reference.per_point(query.dtype).spoiled is not None:
+    if backend is None:
+        return None
+    if on_cpu and (backend.name != "numba" or reference.per_point(query.dtype).spoiled is not None):
         return None
     if operands.has_matrix:
-        return _whitened(operands, reference, rtol, wanted, normaliser, general)
+        whitened = _whitened if on_cpu else _whitened_in_float64
+        return whitened(operands, reference, rtol, wanted, normaliser, general)
 
     # One set's unit goes in with the normaliser, which keeps its digits.
-    apart = normaliser is None or batch > 1
+    apart = on_cpu and (normaliser is None or batch > 1)
     log_unit = reference.per_point(query.dtype).log_unit if apart else None
 
     def same(operands: Operands) -> Tensor:
@@ -121,6 +135,33 @@ def _whitened(
     return None if value is None else value - cast(operands.log_determinant(), dtype)
 
 
+def _whitened_in_float64(
+    operands: Operands,
+    reference: Reference,
+    rtol: float | None,
+    wanted: Wanted,
+    normaliser: float | None,
+    general: Callable[[Operands, float | None], Tensor],
+) -> Tensor | None:
+    """Float32 points lose nothing this way, so the host need not ask how far they spread."""
+    query, data, matrix = operands[:3]
+    if query.dtype != torch.float32 or matrix.dtype != torch.float64:
+        return None
+    centre = data.detach()[:, :1].double()
+    # NaN and infinity go round the product, which would spread them to the matrix's gradient.
+    finite = query.nan_to_num(0.0, 0.0, 0.0)
+    whitened = (finite - centre) @ matrix.mT + (query.detach() - finite.detach())
+    points = (data - centre) @ matrix.mT
+    plain = operands._replace(query=whitened, data=points, metric=matrix.new_ones(len(data), 1))
+    spread = Reference(points, reference.weights, reference.scales, reference.checked)
+    value = direct_log_sum(plain, spread, rtol, plain.wanted, normaliser, general)
+    if value is None:
+        return None
+    if normaliser is None:
+        return cast(value, operands.result_dtype)
+    return cast(value - operands.log_determinant(), query.dtype)
+
+
 class _Packed(NamedTuple):
     points: np.ndarray | None  # None if they are not fit for the loops
     ids: Tensor | None
@@ -145,7 +186,12 @@ def _packed(call: _Call) -> _Packed:
 
 
 def _forward(call: _Call, for_gradients: bool) -> _Found | None:
-    packed, operands, normaliser = _packed(call), call.operands, call.normaliser
+    operands, normaliser, reference = call.operands, call.normaliser, call.reference
+    if not operands.query.is_cpu:
+        each = reference.per_point(operands.query.dtype)
+        found = call.loops.forward(operands, each, reference.checked, normaliser)
+        return None if found is None else _Found(*found)
+    packed = _packed(call)
     if packed.points is None:
         return None
     value, lowest, state = call.loops.forward(
@@ -181,7 +227,9 @@ class _Direct(torch.autograd.Function):
     def backward(ctx: _Context, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         (query, data, metric), needed, call = ctx.saved_tensors, ctx.needs_input_grad[1:], ctx.call
         if not (torch.is_grad_enabled() or in_func_transform()):
-            return None, *call.loops.backward(ctx.state, as_array(upstream), *needed)
+            given = as_array(upstream) if upstream.is_cpu else upstream
+            if (fused := call.loops.backward(ctx.state, given, *needed)) is not None:
+                return None, *fused
         with torch.enable_grad():
             # Fresh views, since one tensor may be both the queries and the data.
             inputs = query.view_as(query), data.view_as(data), metric.view_as(metric)

@@ -1,9 +1,11 @@
 """Points as the Triton kernels read them: axis by axis, padded, in groups with their own centres."""
 
 import contextlib
+import functools
 from typing import Any, NamedTuple
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -18,16 +20,59 @@ GROUP = 512
 PRUNING_FROM = {"min_queries": 4096, "min_pairs": 2**33}
 
 
+class Card(NamedTuple):
+    vendor: str  # "cuda" or "hip"
+    architecture: int | str  # such as 90 or "gfx942"
+    shared_bytes: int  # the most that one program may use
+    multiprocessors: int
+
+    @property
+    def generation(self) -> int:
+        """Of an NVIDIA card, and 0 for others."""
+        return self.architecture // 10 if isinstance(self.architecture, int) else 0
+
+    @property
+    def multiplies_tf32(self) -> bool:
+        """Whether the loops on tensor cores can run; the largest needs 96 KiB."""
+        return self.generation >= 8 and self.shared_bytes >= 96 * 1024
+
+
+# Small, so that the interpreter has few programs to run.
+_INTERPRETER = Card("cuda", 90, 227 * 1024, 0)
+
+
+@functools.cache
+def _card(index: int) -> Card:
+    driver = triton.runtime.driver.active
+    with torch.cuda.device(index):
+        target, limits = driver.get_current_target(), driver.utils.get_device_properties(index)
+    return Card(
+        target.backend, target.arch, limits["max_shared_mem"], limits["multiprocessor_count"]
+    )
+
+
+def card(like: Tensor | None = None) -> Card:
+    """The one that holds this tensor, or else the current one."""
+    if triton.knobs.runtime.interpret or (like is not None and like.is_cpu):
+        return _INTERPRETER
+    return _card(torch.cuda.current_device() if like is None else like.device.index)
+
+
 class Launch(NamedTuple):
     rows: int
     columns: int
     warps: int
     stages: int
 
+    def for_products_on(self, device: Card) -> "Launch":
+        # Triton fails to compile these loops for Blackwell's tensor memory, which it takes up from
+        # 64 rows. With fewer it uses the earlier tensor core instructions.
+        return Launch(32, min(self.columns, 32), 2, 1) if device.generation in (10, 11) else self
+
     @property
     def options(self) -> dict[str, int]:
         # Left to itself, the assembler spills a few registers to reach a rounder count.
-        fixed = {"maxnreg": 255, "enable_fp_fusion": True}
+        fixed = {"maxnreg": 255} if card().vendor == "cuda" else {}
         return {"num_warps": self.warps, "num_stages": self.stages, **fixed}
 
 
@@ -90,9 +135,7 @@ def centre_groups(
 
 def programs_wanted(like: Tensor) -> int:
     """Enough programs to keep every multiprocessor busy."""
-    if not like.is_cuda:
-        return 2
-    return 8 * int(torch.cuda.get_device_properties(like.device).multi_processor_count)
+    return max(8 * card(like).multiprocessors, 2)
 
 
 def on_device_of(like: Tensor) -> contextlib.AbstractContextManager[Any]:

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from torchdensity._engine.mean_job import Job, Pulls, Sums, Upstream, Wanted
 from torchdensity._engine.problem import empty_unit
-from torchdensity._engine.tiles import Schedule, TileShape, _schedule, sort_both, unsort
+from torchdensity._engine.tiles import Schedule, TileShape, make_schedule, sort_both, unsort
 from torchdensity._engine.triton import layout
 from torchdensity._engine.triton.layout import Launch, as_constants, on_device_of, padded
 from torchdensity._engine.triton.mean_kernel import gradient_kernel, mean_kernel
-from torchdensity._engine.triton.sum import _KERNELS_DIGEST, _jitted
+from torchdensity._engine.triton.sum import KERNELS_DIGEST, jitted
 
 LAUNCHES = {torch.float32: Launch(64, 16, 4, 1), torch.float64: Launch(32, 8, 4, 1)}
 # How many columns of the values are multiplied at once.
@@ -43,6 +43,7 @@ class Spec(NamedTuple):
     rows: int
     columns: int
     group: int
+    tf32: bool
     swapped: bool = False
     outputs: int = 0
     point_axis: int = 1
@@ -89,14 +90,14 @@ def arrange(job: Job) -> Arranged:
     if job.classes == 1 and shape.pays(problem.queries, problem.points):
         own, tiled, group = sort_both(problem.queries, problem.points, scale, shape)
         query_order, point_order = own.order, tiled.order
-        schedule = _schedule(problem, own, tiled, launch.rows, group)
+        schedule = make_schedule(problem, own, tiled, launch.rows, group)
     elif terms.labels is not None:
         point_order = terms.labels.argsort(dim=1, stable=True)
     least, most = _RUNS[problem.dtype]
     run = min(max(triton.next_power_of_2(max(job.value_count, 1)), least), most)
     runs = triton.cdiv(job.value_count, run)
     spec = Spec(
-        *(_jitted(kernel.exponent), _jitted(kernel.shape), _jitted(kernel.slope), _KERNELS_DIGEST),
+        *(jitted(kernel.exponent), jitted(kernel.shape), jitted(kernel.slope), KERNELS_DIGEST),
         max_norm=kernel.max_norm,
         edge=min(kernel.edge(problem.dtype), torch.finfo(problem.dtype).max),
         empty_unit=empty_unit(problem.dtype),
@@ -111,6 +112,7 @@ def arrange(job: Job) -> Arranged:
         rows=launch.rows,
         columns=launch.columns,
         group=schedule.points if schedule else launch.rows,
+        tf32=layout.card(scale).multiplies_tf32,
     )
     # A class's last tile may reach one tile past the points.
     queries = count + -count % spec.rows

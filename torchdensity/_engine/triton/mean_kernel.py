@@ -17,9 +17,11 @@ INF = tl.constexpr(float("inf"))
 
 
 @triton.jit
-def _product(left: tl.tensor, right: tl.tensor) -> Any:
-    if left.dtype == tl.float32:
+def _product(left: tl.tensor, right: tl.tensor, SPEC: tl.constexpr) -> Any:
+    if left.dtype == tl.float32 and SPEC.tf32:
         out = split_product(split_tf32(left), split_tf32(right))
+    elif left.dtype == tl.float32:
+        out = tl.dot(left, right, input_precision="ieee")
     else:
         out = tl.sum(left[:, :, None] * right[None, :, :], 1)
     return out
@@ -113,7 +115,7 @@ def mean_kernel(
             lost = (total - before) - added
             if SPEC.values:
                 tile = tl.load(values + j[:, None] * SPEC.values + v[None, :])
-                carried = carried * shrink[:, None] + _product(size, tile)
+                carried = carried * shrink[:, None] + _product(size, tile, SPEC)
             start += SPEC.columns
         visit += 1
         if SPEC.scheduled:
@@ -198,9 +200,11 @@ def gradient_kernel(
             for run in range(0, SPEC.values, SPEC.run):
                 left = tl.load(own_values + own[:, None] * SPEC.values + run + v[None, :])
                 right = tl.load(other_values + other[:, None] * SPEC.values + run + v[None, :])
-                effect += _product(left, tl.trans(right))
+                effect += _product(left, tl.trans(right), SPEC)
                 if SPEC.swapped:
-                    _add(out[:, None] + SPEC.dim + 1 + run + v[None, :], _product(share, right))
+                    _add(
+                        out[:, None] + SPEC.dim + 1 + run + v[None, :], _product(share, right, SPEC)
+                    )
             if SPEC.swapped:
                 _add(out + SPEC.dim, tl.sum(share * effect, 1))
             else:

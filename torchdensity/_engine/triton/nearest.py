@@ -149,10 +149,11 @@ def nearest_kernel(
 
 
 def _launch_for(search: Search) -> tuple[Launch, bool]:
-    product = (
-        search.scale.dtype == torch.float32 and search.scale.shape[1] >= layout.PRODUCT_DIMENSIONS
-    )
-    return LAUNCHES["nearest by product" if product else "nearest by differences"][0], product
+    scale = search.scale
+    suits = scale.dtype == torch.float32 and scale.shape[1] >= layout.PRODUCT_DIMENSIONS
+    if suits and (card := layout.card(scale)).multiplies_tf32:
+        return LAUNCHES["nearest by product"][0].for_products_on(card), True
+    return LAUNCHES["nearest by differences"][0], False
 
 
 def plan(search: Search, schedule: Schedule | None) -> tuple[int, list[Any], Launch]:

@@ -35,7 +35,7 @@ from torchdensity._engine.triton.sum_kernel import (
 from torchdensity._kernels import formulas as kernels
 from torchdensity._kernels.formulas import GAUSSIAN, Formula, rebind
 
-_KERNELS_DIGEST = hashlib.sha256(inspect.getsource(kernels).encode()).hexdigest()[:10]
+KERNELS_DIGEST = hashlib.sha256(inspect.getsource(kernels).encode()).hexdigest()[:10]
 
 # The first of each list is used; scripts/gpu_check times them all.
 LAUNCHES = {
@@ -82,7 +82,7 @@ class Spec(NamedTuple):
 
 
 @functools.cache
-def _jitted(formula: Formula) -> Any:
+def jitted(formula: Formula) -> Any:
     function = rebind(formula, tl)
     function.__globals__["Any"] = tl.tensor
     return triton.jit(function)
@@ -96,11 +96,16 @@ def family(problem: Problem) -> str:
     plain = kernel is GAUSSIAN and not problem.moments and not problem.stretched
     if dim < PRODUCT_DIMENSIONS:
         return "centred" if plain and problem.points.residual is None else "differences"
-    if kernel.compact:
+    if kernel.compact or not layout.card(problem.scale).multiplies_tf32:
         return "differences"
     if not plain or problem.points.residual is not None:
         return "loaded product"
     return "short product" if dim <= 16 and problem.points.ids is None else "long product"
+
+
+def _launch_for(problem: Problem) -> Launch:
+    launch = LAUNCHES[loop := family(problem)][0]
+    return launch.for_products_on(layout.card(problem.scale)) if "product" in loop else launch
 
 
 def plan(problem: Problem, schedule: Schedule | None) -> tuple[int, list[Any], Launch]:
@@ -109,15 +114,15 @@ def plan(problem: Problem, schedule: Schedule | None) -> tuple[int, list[Any], L
     kernel, queries, cloud, scale = problem.kernel, problem.queries, problem.points, problem.scale
     loop = family(problem)
     method = (PRODUCT if "product" in loop else CENTRED if loop == "centred" else DIFFERENCES).value
-    launch = LAUNCHES[loop][0]
+    launch = _launch_for(problem)
     trust = (method == PRODUCT.value and problem.trust(PRODUCT_ROUNDOFF)) or Trust(0.0, 0.0, 0.0)
     group = layout.group_size(points, schedule)
     axes = 16 if dim <= 16 or loop == "loaded product" else 32
     spec = Spec(
-        exponent=_jitted(kernel.exponent),
-        shape=_jitted(kernel.shape),
-        slope=_jitted(kernel.slope),
-        source=_KERNELS_DIGEST,
+        exponent=jitted(kernel.exponent),
+        shape=jitted(kernel.shape),
+        slope=jitted(kernel.slope),
+        source=KERNELS_DIGEST,
         gaussian=kernel is GAUSSIAN,
         compact=kernel.compact,
         max_norm=kernel.max_norm,
@@ -194,5 +199,5 @@ def _launch(problem: Problem, schedule: Schedule | None = None) -> Tensor:
 
 
 def kernel_sum(problem: Problem) -> Tensor:
-    shape = TileShape(LAUNCHES[family(problem)][0].rows, layout.GROUP, **layout.PRUNING_FROM)
+    shape = TileShape(_launch_for(problem).rows, layout.GROUP, **layout.PRUNING_FROM)
     return with_pruning(problem, shape, _launch, _launch)

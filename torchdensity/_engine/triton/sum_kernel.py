@@ -24,12 +24,8 @@ from torchdensity._engine.triton.distances import (
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 INF = tl.constexpr(float("inf"))
-LOG_UNIT, TOTAL, MASS = (
-    tl.constexpr(c) for c in (columns.LOG_UNIT, columns.TOTAL, columns.MASS)
-)
-SLOPE, RADIAL, FIRST = (
-    tl.constexpr(c) for c in (columns.SLOPE, columns.RADIAL, columns.FIRST)
-)
+LOG_UNIT, TOTAL, MASS = (tl.constexpr(c) for c in (columns.LOG_UNIT, columns.TOTAL, columns.MASS))
+SLOPE, RADIAL, FIRST = (tl.constexpr(c) for c in (columns.SLOPE, columns.RADIAL, columns.FIRST))
 WITH_FIRST = tl.constexpr(int(columns.Moments.FIRST))
 WITH_SECOND = tl.constexpr(int(columns.Moments.SECOND))
 # How distances are found. The last two fall back on the first wherever they would be inexact.
@@ -53,10 +49,11 @@ def _add_terms(
         both = per_query(own_stretch, SPEC) * per_point(tl.load(stretch + at), SPEC)
         r2 *= both
     weight = per_point(tl.load(log_weight + at), SPEC)
+    edge = tl.full((1, 1), SPEC.edge, r2.dtype)  # A bare number would be rounded to float32.
     if SPEC.gaussian:
         term = r2 * (-0.5 * LOG2_E) + weight
     elif SPEC.compact:
-        term = tl.where(r2 > SPEC.edge, -INF, weight)
+        term = tl.where(r2 > edge, -INF, weight)
     else:
         term = SPEC.exponent(r2) * LOG2_E + weight
     if SPEC.excluding:
@@ -65,7 +62,7 @@ def _add_terms(
     shrink = tl.exp2(unit - peak)
     size = tl.exp2(term - per_query(peak, SPEC))
     # Pairs that count for nothing must still give finite factors: zero times infinity is NaN.
-    r2 = tl.where(r2 < SPEC.edge, r2, SPEC.edge)
+    r2 = tl.where(r2 < edge, r2, edge)
     value = size * SPEC.shape(r2)
     slope = size
     if SPEC.moments:
