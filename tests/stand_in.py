@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 CPU = torch.device("cpu")
@@ -212,8 +212,46 @@ def _generator_class(mode):
 
 
 @contextlib.contextmanager
-def stand_in(kind="xpu"):
-    """Within this, ``.device`` of what it gives is a place that tensors and models can be sent to."""
+def _as_cuda(mode, launch):
+    from triton.runtime.jit import KernelInterface
+
+    from torchdensity._engine import fallback
+    from torchdensity._engine.triton import layout
+
+    def launcher(kernel, grid):
+        def counted(*arguments, **options):
+            if not all(map(is_away, _tensors(arguments))):
+                raise ValueError("a Triton kernel was given a tensor on the CPU")
+            mode.note("launches", kernel.fn.__name__)
+            with torch._C.DisableTorchFunction(), _disable_current_modes():
+                if launch is not None:
+                    return launch(kernel, arguments, options)
+                return kernel.run(*arguments, grid=grid, warmup=False, **options)
+
+        return counted
+
+    with (
+        mock.patch.object(KernelInterface, "__getitem__", launcher),
+        mock.patch.object(layout, "_card", lambda _: layout.Card("cuda", 90, 227 * 1024, 132)),
+        mock.patch.multiple(
+            torch.cuda,
+            current_device=lambda: 0,
+            device=lambda _: contextlib.nullcontext(),
+            get_device_name=lambda *_: "stand-in",
+            synchronize=lambda *_: None,
+        ),
+        mock.patch.dict(fallback.failures, clear=True),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def stand_in(kind="xpu", launch=None):
+    """Within this, ``.device`` of what it gives is a place that tensors and models can be sent to.
+
+    As "cuda" it takes Triton's kernels, which need TRITON_INTERPRET=1, or else a function to
+    ``launch`` each with its arguments and options.
+    """
     mode, run_backward = StandIn(kind), torch.autograd._engine_run_backward
 
     def watched_backward(*args, **kwargs):
@@ -221,6 +259,7 @@ def stand_in(kind="xpu"):
             return run_backward(*args, **kwargs)
 
     with (
+        _as_cuda(mode, launch) if kind == "cuda" else contextlib.nullcontext(),
         mock.patch.object(torch.autograd, "_engine_run_backward", watched_backward),
         mock.patch.object(torch, "Generator", _generator_class(mode)),
         # Its hooks see a tensor's device from both sides of the pretence.

@@ -1,13 +1,18 @@
 """What only a real GPU can show. It needs torch alone, so it also runs as a script."""
 
+import contextlib
+import itertools
 import math
 import sys
 import unittest
+from unittest import mock
 
 import torch
 
 import torchdensity as td
 from torchdensity.functional import kde_log_prob, knn
+
+DIRECT_WORK = "torchdensity._engine.direct._MOST_GPU_WORK"
 
 
 def brute_force(query, data, width):
@@ -33,12 +38,13 @@ class OnCuda(unittest.TestCase):
         self.assertLessEqual(((actual - expected).abs() / allowed).max().item(), 1)
 
     def test_small_jobs_meet_the_contract_under_tf32(self):
-        for dim in (3, 16, 64, 384):
+        for dim, direct in itertools.product((3, 16, 64, 384), (True, False)):
             data = torch.randn(1500, dim, device="cuda")
             data[::2] += 1e4
             for query in (data[:300], data[:300] + torch.randn_like(data[:300])):
-                self.check(query, data, 0.8)
-                self.check(query[1::2], data[1::2], 0.8)
+                with contextlib.nullcontext() if direct else mock.patch(DIRECT_WORK, 0):
+                    self.check(query, data, 0.8)
+                    self.check(query[1::2], data[1::2], 0.8)
 
     def test_small_gradients_and_neighbours(self):
         for dim in (3, 40):
@@ -85,6 +91,22 @@ class OnCuda(unittest.TestCase):
         torch.cuda.set_sync_debug_mode(0)
         self.assertTrue(kde.log_stretch.grad.isfinite().all())
 
+    def test_a_training_step_is_captured_in_a_graph(self):
+        query, data = (torch.randn(n, 8, device="cuda", requires_grad=True) for n in (300, 900))
+
+        def step():
+            return torch.autograd.grad(kde_log_prob(query, data, 1.0).mean(), (query, data))
+
+        with torch.cuda.stream(side := torch.cuda.Stream()):
+            side.wait_stream(torch.cuda.default_stream())
+            step()
+        torch.cuda.synchronize()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            captured = step()
+        query.detach().normal_()
+        graph.replay()
+        torch.testing.assert_close(captured, step())
+
 
 if __name__ == "__main__":
-    unittest.main(argv=[sys.argv[0], *(f"-k{word}" for word in sys.argv[1:])])
+    unittest.main(argv=[sys.argv[0], "-v", *(f"-k{word}" for word in sys.argv[1:])])

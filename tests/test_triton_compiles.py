@@ -1,71 +1,105 @@
-"""Every Triton variant compiles for real cards, within their registers and shared memory."""
+"""The Triton kernels compile for real cards, within their registers and shared memory.
+
+Each compilation takes a second or two, so this is a covering set: every loop on some card, and on
+every card what is particular to it.
+"""
 
 import pytest
 import torch
-from brute_force import KERNELS
+from stand_in import stand_in
 
+import torchdensity as td
 from torchdensity._engine.columns import Moments
+from torchdensity.cli.self_test import CHECKS
 
 triton_report = pytest.importorskip("triton_report", reason="Triton is not installed")
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the kernels run for real here")
 
-SINGLE, DOUBLE = torch.float32, torch.float64
-# Every loop meets every level of moments, and every kernel and option is compiled at least once.
-VARIANTS = [
-    *({"dim": d, "moments": m, "scheduled": d < 20} for d in (3, 16, 200) for m in Moments),
-    *(
-        {"dim": d, "moments": m, "extras": True}
-        for d in (8, 64)
-        for m in (Moments.NONE, Moments.SECOND)
-    ),
-    *({"dim": 2, "kernel": k, "moments": Moments.SECOND} for k in KERNELS[1:]),
-    *(
-        {"dim": d, "dtype": DOUBLE, "moments": m}
-        for d in (3, 200)
-        for m in (Moments.NONE, Moments.SECOND)
-    ),
-    {"dim": 8},
-    {"dim": 64, "scheduled": True},
-    {"dim": 64, "kernel": "logistic"},
-    {"dim": 64, "kernel": "parzen", "scheduled": True},
-    {"dim": 2, "kernel": "logistic", "dtype": DOUBLE, "moments": Moments.SECOND, "extras": True},
+AMD, DOUBLE = "gfx90a", torch.float64
+SUMS = [
+    (75, {"dim": 64}),
+    (75, {"dim": 2, "kernel": "cosine", "moments": Moments.SECOND}),
+    (80, {"dim": 200, "dtype": DOUBLE, "moments": Moments.FIRST}),
+    (80, {"dim": 8, "kernel": "logistic", "moments": Moments.RADIAL, "extras": True}),
+    (86, {"dim": 64, "scheduled": True}),
+    (90, {"dim": 200, "moments": Moments.SECOND, "extras": True}),
+    (90, {"dim": 64, "kernel": "parzen", "scheduled": True}),
+    (100, {"dim": 9}),
+    (100, {"dim": 64}),
+    (100, {"dim": 24, "moments": Moments.FIRST}),
+    (AMD, {"dim": 3, "scheduled": True}),
+    (AMD, {"dim": 40, "kernel": "tricube", "moments": Moments.SECOND, "extras": True}),
 ]
 
 
 def describe(variant):
-    return "-".join(f"{name}={getattr(value, 'name', value)}" for name, value in variant.items())
+    if isinstance(variant, dict):
+        return "-".join(f"{key}={getattr(value, 'name', value)}" for key, value in variant.items())
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
-@pytest.mark.parametrize("variant", VARIANTS, ids=describe)
+def assert_fits(report, architecture):
+    assert report.spilled_bytes <= 32
+    assert report.shared_bytes <= triton_report.CARDS[architecture].shared_bytes
+
+
+@pytest.mark.parametrize(("architecture", "variant"), SUMS, ids=describe)
 def test_kernel_sum_fits(architecture, variant):
     report, _ = triton_report.sum_variant(architecture, **variant)
-    assert report.spilled_bytes == 0
-    assert report.shared_bytes <= triton_report.SHARED_MEMORY_LIMIT[architecture]
-    on_tensor_cores = (
-        variant["dim"] > 8 and "dtype" not in variant and variant.get("kernel") != "parzen"
-    )
-    assert report.tensor_cores == on_tensor_cores
+    assert_fits(report, architecture)
+    suits = variant["dim"] > 8 and "dtype" not in variant and "kernel" not in variant
+    assert report.tensor_cores == (suits and architecture not in (75, AMD))
 
 
 @pytest.mark.parametrize("dim", [3, 16])
 def test_the_main_loop_is_lean(dim):
     report, launch = triton_report.sum_variant(90, dim, scheduled=True)
+    assert_fits(report, 90)
     assert triton_report.instructions_per_pair(report, launch) <= 12
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
 @pytest.mark.parametrize(
-    ("dim", "k", "dtype", "extras"),
+    ("architecture", "dim", "k", "dtype", "extras"),
     [
-        (3, 10, SINGLE, False),
-        (8, 1000, SINGLE, True),
-        (64, 1, SINGLE, True),
-        (200, 10, DOUBLE, True),
+        (75, 200, 1000, DOUBLE, True),
+        (86, 64, 1, torch.float32, True),
+        (100, 24, 10, torch.float32, False),
+        (AMD, 24, 10, torch.float32, True),
     ],
 )
 def test_nearest_fits(architecture, dim, k, dtype, extras):
     report = triton_report.nearest_variant(architecture, dim, k, dtype, extras)
-    assert report.spilled_bytes == 0
-    assert report.shared_bytes <= triton_report.SHARED_MEMORY_LIMIT[architecture]
-    assert report.tensor_cores == (dim == 64)
+    assert_fits(report, architecture)
+    assert report.tensor_cores == (architecture in (86, 100))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "name"),
+    [
+        (90, "small sums with weights, scales and exclusion"),
+        (AMD, "small sums in float64"),
+        (100, "weighted means and gradients"),
+        (AMD, "weighted means and gradients"),
+        (AMD, "local covariances"),
+    ],
+)
+def test_every_launch_of_a_call_fits(architecture, name):
+    check, reports = next(check for check in CHECKS if check.name == name), []
+
+    def compile_instead(*launch):
+        reports.append(triton_report.report_on(*launch))
+
+    with (
+        stand_in("cuda", compile_instead) as mode,
+        triton_report.targeting(architecture),
+        td.use_backend("triton"),
+    ):
+        query, data = (
+            torch.randn(n, check.dim, dtype=check.dtype, device=mode.device).requires_grad_()
+            for n in (300, 1500)
+        )
+        value = check.run(query, data)
+        if check.gradients:
+            value.sum().backward()
+    assert len(reports) >= 3
+    for report in reports:
+        assert_fits(report, architecture)

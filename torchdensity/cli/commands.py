@@ -224,3 +224,17 @@ def compile_loops(kernel: list[str], dtype: str | None) -> None:
     from torchdensity.cli import compiling
 
     compiling.compile_loops(kernel, dtype)
+
+
+@commands.command(cls=_Command)
+@options.device_option
+def doctor(device: str | None) -> None:
+    """Show the versions and back end in use, and test them against float64.
+
+    On a GPU it compiles and runs every kind of kernel, which takes about a minute.
+    """
+    from torchdensity.cli.doctor import examine
+    from torchdensity.cli.models import choose_device
+
+    if not examine(choose_device(device)):
+        raise click.ClickException("some checks failed; include the lines above in a bug report")

@@ -1,0 +1,184 @@
+"""What a GPU would pay for: launches, and reads that stall the host. And a Triton that fails."""
+
+import warnings
+from importlib.util import find_spec
+
+import pytest
+import torch
+from stand_in import stand_in
+
+import torchdensity as td
+from torchdensity import functional as F
+from torchdensity.cli.self_test import CHECKS
+
+needs_triton = pytest.mark.skipif(
+    not find_spec("triton") or torch.cuda.is_available(),
+    reason="needs Triton, and no real device",
+)
+
+
+def costs_of(mode, call):
+    call()
+    with mode.counting() as costs:
+        call()
+    return costs
+
+
+def scoring(X, **settings):
+    model = td.KernelDensity("scott", **settings).fit(X, sample_weight=X[:, 0].exp())
+    return lambda: model.log_prob(X[:256])
+
+
+def training(X):
+    model, rows = td.KernelDensity("scott", trainable=True).fit(X), X.new_ones(256).long()
+
+    def step():
+        model.zero_grad()
+        model(X[:256], exclude=rows).mean().backward()
+
+    return step
+
+
+def both_ways(X, loss, bandwidth):
+    inputs = [x.clone().requires_grad_() for x in (X[:256], X, bandwidth)]
+    return lambda: torch.autograd.grad(loss(*inputs).mean(), inputs)
+
+
+BUDGETS = {
+    "log_prob": (scoring, 5),
+    "log_prob with bounds": (lambda X: scoring(X, bounds=[(-9, 9), None, None, None]), 20),
+    "log_prob with a matrix": (lambda X: scoring(X, bandwidth_type="full"), 30),
+    "log_prob with a compact kernel": (lambda X: scoring(X, kernel="biweight"), 30),
+    "a training step": (training, 25),
+    "kde_log_prob": (lambda X: both_ways(X, F.kde_log_prob, X.std(0)), 25),
+    "kde_log_prob with a matrix": (lambda X: both_ways(X, F.kde_log_prob, X.T @ X / 999), 120),
+    "kl_divergence": (
+        lambda X: both_ways(X, lambda p, q, h: F.kl_divergence(p, q, bandwidth=h), X.std()),
+        70,
+    ),
+}
+
+
+@needs_triton
+@pytest.mark.parametrize("name", BUDGETS)
+def test_a_call_is_within_its_budget(name):
+    prepare, launches = BUDGETS[name]
+    # The kernels need not run: with no stall, nothing can depend on their results.
+    with stand_in("cuda", lambda *_: None) as mode:
+        costs = costs_of(mode, prepare(torch.randn(2000, 4, device=mode.device)))
+    assert any("kernel" in launch for launch in costs.launches)
+    assert len(costs.launches) <= launches, costs.launches
+    assert not costs.stalls
+
+
+@pytest.mark.parametrize(("dim", "count", "stalls"), [(2, 500, 0), (8, 6000, 1)])
+def test_scoring_without_triton_is_within_its_budget(dim, count, stalls):
+    X = torch.randn(count, dim)
+    with stand_in() as mode:
+        model, query = td.KernelDensity(0.5).fit(X.to(mode.device)), X.to(mode.device)
+        costs = costs_of(mode, lambda: model.log_prob(query))
+    assert len(costs.launches) <= 150 and len(costs.stalls) == stalls
+
+
+def exact(query, data, width):
+    distances = torch.cdist(query, data, compute_mode="donot_use_mm_for_euclid_dist")
+    return torch.distributions.Normal(0.0, width).log_prob(distances).logsumexp(-1) + (
+        (data.shape[-1] - 1) * torch.distributions.Normal(0.0, width).log_prob(width * 0)
+        - width.new_tensor(data.shape[-2]).log()
+    )
+
+
+@pytest.fixture
+def small_tiles(monkeypatch):
+    from torchdensity._engine import tiles
+    from torchdensity._engine.torch import distances, sum
+
+    monkeypatch.setattr(sum, "_ACCELERATOR_PRUNING", tiles.TileShape(16, 16, 1, 1))
+    monkeypatch.setattr(distances, "_ACCELERATOR_TILE", 2**15)
+    monkeypatch.setattr(tiles, "_MOST_VISITS", 1500)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dim", "apart"), [("xpu", 2, 9), ("xpu", 5, 0), ("xpu", 5, 1e6), ("mps", 5, 9)]
+)
+def test_pruned_sums_without_triton_are_exact(small_tiles, kind, dim, apart):
+    """At 1e6 apart the products are in doubt, and are done again."""
+    query, data = (torch.randn(2, n, dim) + apart * torch.randint(3, (2, n, 1)) for n in (333, 555))
+    inputs = [x.double().requires_grad_() for x in (query, data)]
+    expected = exact(*inputs, torch.tensor(0.3).double())
+    with stand_in(kind) as mode:
+        given = [x.to(mode.device).requires_grad_() for x in (query, data)]
+        with mode.counting() as costs:
+            value = F.kde_log_prob(*given, 0.3)
+        slopes = [slope.cpu() for slope in torch.autograd.grad(value.sum(), given)]
+        value = value.detach().cpu()
+    torch.testing.assert_close(value.double(), expected.detach(), atol=1e-4, rtol=1e-5)
+    for ours, theirs in zip(slopes, torch.autograd.grad(expected.sum(), inputs), strict=True):
+        torch.testing.assert_close(ours.double(), theirs, atol=5e-3, rtol=1e-3)
+    if kind == "xpu" and apart < 100:
+        assert len(costs.stalls) <= 3  # One for each of two schedules, and one for all products.
+
+
+def test_neighbours_are_exact_with_the_schedule_in_chunks(monkeypatch):
+    monkeypatch.setattr("torchdensity._engine.tiles._MOST_VISITS", 70)
+    query, data = torch.randn(4200, 2), torch.randn(4100, 2)
+    with td.use_backend("torch"):
+        distances, rows = F.knn(query, data, 2)
+    expected = torch.cdist(query[::9].double(), data.double()).topk(2, largest=False)
+    torch.testing.assert_close(distances[::9], expected.values.float())
+    assert torch.equal(rows[::9], expected.indices)
+
+
+def no_compiler(*_):
+    raise RuntimeError("Failed to find C compiler.\nPlease specify via CC.")
+
+
+def results(check, device):
+    inputs = [(torch.arange(n * check.dim) * 1.7).sin().view(n, -1) for n in (9, 40)]
+    inputs = [x.to(device, check.dtype).requires_grad_(check.gradients) for x in inputs]
+    value = check.run(*inputs)
+    slopes = torch.autograd.grad(value.sum(), inputs) if check.gradients else ()
+    return [x.detach().cpu() for x in (value, *slopes)]
+
+
+@needs_triton
+def test_a_failing_triton_warns_once_and_torch_answers():
+    with td.use_backend("torch"):
+        expected = [results(check, "cpu") for check in CHECKS]
+    with (
+        stand_in("cuda", no_compiler) as mode,
+        warnings.catch_warnings(record=True) as warned,
+        td.record_passes() as passes,
+    ):
+        warnings.simplefilter("always")
+        found = [results(check, mode.device) for check in CHECKS]
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
+    assert len(warned) == 1 and "Failed to find C compiler" in str(warned[0].message)
+    assert {each.backend for each in passes} == {"torch"}
+
+
+@needs_triton
+def test_a_failure_in_the_backward_pass_alone_is_survived():
+    def launch(kernel, *_):
+        if kernel.fn.__name__ not in ("parts_kernel", "finish_kernel"):
+            no_compiler()
+
+    # The fall-back starts from the inputs again, so the forward kernels need not have run.
+    with stand_in("cuda", launch) as mode, pytest.warns(RuntimeWarning, match="C compiler"):
+        found = results(CHECKS[0], mode.device)
+    torch.testing.assert_close(found[1:], results(CHECKS[0], "cpu")[1:], atol=1e-4, rtol=1e-3)
+
+
+@needs_triton
+def test_forced_triton_raises_and_so_does_a_full_device():
+    def full(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    with (
+        stand_in("cuda", no_compiler) as mode,
+        td.use_backend("triton"),
+        pytest.raises(RuntimeError, match="C compiler"),
+    ):
+        results(CHECKS[0], mode.device)
+    with stand_in("cuda", full) as mode, pytest.raises(torch.OutOfMemoryError):
+        results(CHECKS[0], mode.device)
