@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from stand_in import stand_in
 
 import torchdensity as td
 from torchdensity._engine.mean import kernel_means
@@ -298,3 +299,21 @@ def test_the_path_for_small_calls_matches_brute_force(
         for a, b in zip(found, expected, strict=True):
             limit = 100 * tolerance * (1 + float(b.abs().max()))
             torch.testing.assert_close(a, b, atol=limit, rtol=0)
+
+
+@pytest.mark.parametrize("form", [_mean, _posterior])
+def test_a_training_step_never_stalls_a_device(form):
+    with stand_in("xpu") as mode:
+        query, data, values, widths, weights = (x.detach().to(mode.device) for x in _inputs())
+        labels, rows = LABELS.to(mode.device), torch.arange(5).to(mode.device)
+        options = {"weights": weights, "exclude": rows}
+        with mode.counting() as costs:
+            if form is _mean:
+                result = kernel_mean(query.requires_grad_(), data, values, widths, **options)
+            else:
+                options["num_classes"] = 3
+                result = class_log_posterior(
+                    query.requires_grad_(), data, labels, widths, **options
+                )
+            result.sum().backward()
+        assert costs.stalls == []

@@ -1,9 +1,15 @@
 """The weighted mean, class posteriors as a loss, and learning to predict."""
 
 import math
+import os
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import torch
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 from torch.nn import functional as F
 
 import torchdensity as td
@@ -100,6 +106,63 @@ def classes(device, n, dim, count, bandwidth):
     many, two = (td.KernelDensityClassifier(bandwidth).fit(x, np.arange(n) % c) for c in (count, 2))
     peers = {"two classes": lambda: Contender(lambda: two.predict_log_proba(q))}
     return Job(lambda: many.predict_log_proba(q), peers, lambda logs: f"{logs.shape[1]} columns")
+
+
+def _labelled(name):
+    """Training rows and labels, then held-out ones: the published split, or a seeded quarter."""
+    folder = Path(os.environ.get("TORCHDENSITY_DATA", "TORCHDENSITY_DATA"))
+    if name == "intents":
+        parts = np.load(folder / "intents.npz")
+        return [x for p in ("train", "test") for x in (parts[p].astype("f4"), parts[f"{p}_label"])]
+    if (folder / f"{name}_train.csv").exists():
+        tables = [pd.read_csv(folder / f"{name}_{part}.csv") for part in ("train", "test")]
+    else:
+        table = pd.read_csv(folder / f"{name}.csv")
+        order = np.random.default_rng(7).permutation(len(table))
+        tables = [table.iloc[rows] for rows in np.split(order, [len(table) * 3 // 4])]
+    return [x for t in tables for x in (t.iloc[:, :-1].to_numpy("f4"), t.label.to_numpy())]
+
+
+def classify(device, data):
+    """Fit and score, for the held-out accuracy and log loss."""
+    x, y, q, truth = _labelled(data)
+    truth = np.searchsorted(np.unique(y), truth)
+
+    def describe(logs):
+        return (
+            f"{np.mean(logs.argmax(1) == truth):.2%}, {-logs[np.arange(len(q)), truth].mean():.3f}"
+        )
+
+    def once(model, rows=x):
+        return lambda: Contender(lambda: model.fit(rows, y).predict_log_proba(q), warm_up=False)
+
+    scaler = StandardScaler(with_mean=data != "intents", with_std=data != "intents")
+    logistic = make_pipeline(scaler, LogisticRegression(C=100, max_iter=300))
+    peers = {
+        "scott": once(td.KernelDensityClassifier("scott")),
+        "logistic": once(logistic, x.astype("f8")),
+    }
+    return Job(once(td.KernelDensityClassifier())().run, peers, describe)
+
+
+def band(device, n):
+    """The share of fresh rows in the 90% band, and its mean width over the true one's."""
+    x = torch.rand(n + 4000, 2, dtype=torch.float64) * 4 - 2
+    spread = 0.2 + 0.15 * x[:, 1].abs()
+    y = (2 * x[:, 0]).sin() + x[:, 1] ** 2 / 2 + spread * torch.randn_like(spread)
+
+    def ends(bandwidth):
+        return (
+            td.ConditionalKernelDensity(bandwidth).fit(x[:n], y[:n]).quantile(x[n:], [0.05, 0.95]).T
+        )
+
+    def describe(found):
+        inside, width = (found[0] < y[n:]) & (y[n:] < found[1]), (found[1] - found[0]).mean()
+        return f"{inside.double().mean():.1%}, {width / (3.29 * spread[n:].mean()):.2f} times"
+
+    return Job(
+        lambda: ends("auto"), {"plain kernels": lambda: Contender(lambda: ends("loo"))}, describe
+    )
 
 
 def _squared_error(x, y, degree, widths):

@@ -14,7 +14,8 @@ from torchdensity._engine.dispatch import forced_backend, use_backend
 from torchdensity._engine.mean_job import Sums, Terms, Wanted
 from torchdensity._engine.mean_passes import Kept, Prepared
 from torchdensity._engine.mean_plain import plain_sums, query_chunks
-from torchdensity._engine.recompute import pull_back, spread_out
+from torchdensity._engine.operands import spread_out
+from torchdensity._engine.recompute import pull_back
 from torchdensity._kernels.lookup import named_kernel
 from torchdensity._runtime.upstream import in_forward_mode, in_func_transform
 
@@ -190,13 +191,13 @@ _library = torch.library.Library("torchdensity", "FRAGMENT")
 _TENSORS = ", ".join(
     f"Tensor{'?' * (name in Terms._field_defaults)} {name}" for name in Terms._fields
 )
-_library.define(
-    f"means({_TENSORS}, str kernel, SymInt classes, bool training) -> (Tensor, Tensor, Tensor)"
-)
-_library.define(
+# The torch back end reads values on the host, which a CUDA graph could not replay.
+for _schema in (
+    f"means({_TENSORS}, str kernel, SymInt classes, bool training) -> (Tensor, Tensor, Tensor)",
     f"means_gradients(Tensor by_log_sums, Tensor by_means, {_TENSORS}, Tensor log_sums, "
-    "Tensor means, Tensor excess, str kernel, SymInt classes, bool[] wanted) -> Tensor[]"
-)
+    "Tensor means, Tensor excess, str kernel, SymInt classes, bool[] wanted) -> Tensor[]",
+):
+    _library.define(_schema, tags=[torch.Tag.cudagraph_unsafe])
 
 
 def _forward_operator(*arguments: Any) -> tuple[Tensor, ...]:

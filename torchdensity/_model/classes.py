@@ -179,8 +179,8 @@ class ClassDensities:
                 "mixtures", lambda: [self._mixture(c) for c in range(self.classes)]
             )
             nothing, points = torch.full_like(query.numbers[:, 0], -math.inf), query.numbers[None]
-            sums = [nothing if m is None else m.log_sum(points)[0].to(nothing) for m in mixtures]
-            return torch.stack(sums, 1)
+            each = [nothing if m is None else m.log_sum(points)[0].to(nothing) for m in mixtures]
+            return torch.stack(each, 1)
         small = len(self.labels) < len(self.bandwidth.factor) * _SMALL_CLASS
         if (
             small

@@ -18,7 +18,8 @@ from torchdensity._selection import auto
 from torchdensity._selection.prediction.holding_out import wins
 from torchdensity._selection.prediction.widths import density_widths
 from torchdensity._selection.request import Request
-from torchdensity._selection.selection import Selection, kernel_ratio
+from torchdensity._selection.rules import Selection
+from torchdensity._selection.selection import kernel_ratio
 from torchdensity.estimators.kernel_choice import Learned, Resolved, is_auto, resolve
 from torchdensity.estimators.predictor import read_widths
 

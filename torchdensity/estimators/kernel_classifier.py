@@ -40,7 +40,7 @@ class KernelDensityClassifier(Stretchable, Classifier):
     Args:
         bandwidth: "auto" chooses for the log loss of held-out rows: one bandwidth for all classes
             unless separate ones win, and how far each kernel moves toward its class's mean. It also
-            takes one label in N + 1 to be random, so that no single mistake costs without limit. Or
+            takes about one label in N to be random, so that no single mistake costs without limit. Or
             as for KernelDensity; a rule is then applied class by class, and the kernels stay on the rows.
         priors: a list in class order or a mapping from labels; None keeps the classes' shares.
         bandwidth_type: "scalar", "diagonal" or "full"; under "auto", None chooses.

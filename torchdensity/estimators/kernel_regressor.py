@@ -64,7 +64,7 @@ class KernelRegressor(Stretchable, Predictor):
             check_choice(self.bandwidth, ("loo", "auto"), "bandwidth, as a rule,")
         state, columns, widths = self._training_state(X, y, sample_weight)
         rows, converged = columns.split(state["data_"]), True
-        check_moments(*rows.numbers.shape, state["targets_"].shape[1], degree)
+        check_moments(len(rows.numbers), rows.numbers.shape[1], state["targets_"].shape[1], degree)
         if widths.isnan().any():
             sample = make_sample(rows, state["targets_"], state["weights_"], columns.sizes)
             best = regression_widths(sample, degree, widths)

@@ -14,6 +14,7 @@ class Stretchable(Estimator):
     _extra_keys: ClassVar[frozenset[str]] = frozenset({"log_stretch", "reference_widths"})
 
     trainable: bool
+    data_: Tensor
     log_stretch: nn.Parameter | None
     # A buffer, so that DistributedDataParallel gives every rank the same bandwidth.
     reference_widths: Tensor | None

@@ -152,7 +152,9 @@ def gradients(job: Job, sums: Sums, upstream: Upstream, wanted: Wanted) -> Pulls
     launch, terms, (batch, count, points, dim) = _launch(job), job.terms, job.problem.shape
     dtype, order, codes = launch.scale.dtype, launch.tree.order, launch.penalties.shape[1]
     by_means = absent(3, dtype) if upstream.by_means is None else as_array(upstream.by_means)
-    given = Given(*map(as_array, (sums.log_sums, sums.excess, upstream.offsets)), by_means)
+    given = Given(
+        as_array(sums.log_sums), as_array(sums.excess), as_array(upstream.offsets), by_means
+    )
     columns = (dim * wanted.data, job.value_count * wanted.values, int(wanted.log_weights))
     blocks, seconds = _blocks(job)
     seconds *= 2.5
@@ -167,7 +169,8 @@ def gradients(job: Job, sums: Sums, upstream: Upstream, wanted: Wanted) -> Pulls
         np.empty((batch, count, dim * wanted.query), dtype),
         tiled[0],
         np.zeros((parts, batch, terms.widths.shape[1] * wanted.widths)),
-        *tiled[1:],
+        tiled[1],
+        tiled[2],
         np.zeros((parts, batch, codes * wanted.penalties)),
     )
     width = LANE_BYTES // dtype.itemsize

@@ -31,13 +31,13 @@ _LOWEST = -1e37
 
 
 class Job(NamedTuple):
-    query: Jit  # (count, dim)
+    query: Jit  # (queries, dim)
     data: Jit  # (points, dim)
     values: Jit  # (points, columns), for a mean
     work: Jit
     pairs: Jit  # (blocks or threads, padded points, lanes): each term over its sum's peak
     spare: Jit  # for each thread
-    out: Jit  # (count, columns); backward, the queries' gradients
+    out: Jit  # (queries, columns); backward, the queries' gradients
     by_data: Jit
     by_values: Jit
     precision: Jit  # (1 + blocks,): 1 / width^2, then each block's sum of slopes times r2
@@ -45,7 +45,7 @@ class Job(NamedTuple):
     exclude: Jit
     slots: Jit  # counts the threads
     tasks: Jit
-    count: int
+    queries: int
     points: int
     dim: int
     columns: int
@@ -156,10 +156,10 @@ def forward_task(address: Jit) -> int:
     padded = (job.points + LEAF - 1) // LEAF * LEAF
     while True:
         start = take_next(job.tasks) * width
-        if start >= job.count:
+        if start >= job.queries:
             return 0
         count, coords = (
-            min(width, job.count - start),
+            min(width, job.queries - start),
             pointer(job.work, start * rows_of_block(dim, columns)),
         )
         terms = pointer(job.pairs, (start if job.stored else slot * width) * padded)
@@ -180,17 +180,21 @@ def forward_task(address: Jit) -> int:
 def spread_upstream(job: Jit, upstream: Jit) -> None:
     """Leave what multiplies a term: for its class, or for each of its values and then for all."""
     width, columns = lane_count(job.work), job.columns
-    for start in range(0, job.count, width):
+    for start in range(0, job.queries, width):
         totals = pointer(
             job.work, start * rows_of_block(job.dim, columns) + (job.dim + columns) * width
         )
         results, given = pointer(totals, columns * width), pointer(totals, 2 * columns * width)
         to_lanes(
-            pointer(upstream, start * columns), min(width, job.count - start), columns, given, width
+            pointer(upstream, start * columns),
+            min(width, job.queries - start),
+            columns,
+            given,
+            width,
         )
         whole = spread(given, 0)
         for c in range(columns):
-            for lane in range(job.count - start, width):
+            for lane in range(job.queries - start, width):
                 given[c * width + lane] = 0
             own = load(given, c * width)
             whole += own if job.classes else own * load(results, c * width)
@@ -244,7 +248,7 @@ def backward_task(address: Jit) -> int:
     pulls, by_values = pointer(own, dim * LEAF), pointer(own, 2 * dim * LEAF)
     padded, rows = (job.points + LEAF - 1) // LEAF * LEAF, rows_of_block(dim, columns)
     leaves = padded // LEAF if job.of_data or job.of_values else 0
-    blocks = (job.count + width - 1) // width if job.of_query or job.of_width else 0
+    blocks = (job.queries + width - 1) // width if job.of_query or job.of_width else 0
     while True:
         task = take_next(job.tasks)
         if task >= leaves + blocks:
@@ -254,10 +258,10 @@ def backward_task(address: Jit) -> int:
         if task < leaves:
             first, count = task * LEAF, min(LEAF, job.points - task * LEAF)
             to_lanes(pointer(job.data, first * dim), count, dim, own, leaf)
-            for start in range(0, job.count, width):
+            for start in range(0, job.queries, width):
                 terms = pointer(job.pairs, start * padded + first * width)
                 given = pointer(job.work, start * rows + (dim + 3 * columns) * width)
-                real = min(width, job.count - start)
+                real = min(width, job.queries - start)
                 if job.of_data:
                     _find_slopes(job, terms, given, first, count, slopes)
                     turn(slopes, turned)
@@ -287,6 +291,6 @@ def backward_task(address: Jit) -> int:
                 radial += load(slopes, j * width) * (
                     maximum(log(load(terms, j * width)), -1e3) + peak
                 )
-        real, out = min(width, job.count - start) * job.of_query, pointer(job.out, start * dim)
+        real, out = min(width, job.queries - start) * job.of_query, pointer(job.out, start * dim)
         _to_rows(pulls, width, real, dim, job.precision[0], out)
         job.precision[1 + task - leaves] = -2 * lane_sum(radial)

@@ -70,7 +70,7 @@ def _turn_square(context: Jit, source: Jit, source_step: Jit, target: Jit, targe
 
         half, order = side // 2, ir.VectorType(ir.IntType(32), side)
         zips = [order([at + i // 2 + i % 2 * side for i in range(side)]) for at in (0, half)]
-        rows = [builder.load(row(*values[:2], i), align=4, typ=kind) for i in range(side)]
+        rows = [builder.load(row(values[0], values[1], i), align=4, typ=kind) for i in range(side)]
         for _ in range(side.bit_length() - 1):
             rows = [
                 builder.shuffle_vector(rows[i], rows[i + half], z)
@@ -78,7 +78,7 @@ def _turn_square(context: Jit, source: Jit, source_step: Jit, target: Jit, targe
                 for z in zips
             ]
         for i, turned in enumerate(rows):
-            builder.store(turned, row(*values[2:], i), align=4)
+            builder.store(turned, row(values[2], values[3], i), align=4)
 
     return types.void(source, types.intp, target, types.intp), generate
 
