@@ -103,3 +103,14 @@ def local(device, data, dim, n, m, neighbours=30):
     return Job(
         lambda: total.log_sum(q), {"torch": lambda: Contender(batched, part / n)}, check, n * m
     )
+
+
+def automatic(device, data, dim, n):
+    """The default fit + score, beside the same with a given bandwidth."""
+    x, q = datasets.data_and_queries(data, n, None, dim, "float32", device)
+    h = datasets.bandwidth(data, x)
+    return Job(
+        lambda: td.KernelDensity().fit(x)(q),
+        {"one bandwidth": lambda: Contender(lambda: td.KernelDensity(h).fit(x)(q))},
+        lambda result: f"mean log density {result.mean():.4f}",
+    )
