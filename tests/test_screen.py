@@ -198,8 +198,11 @@ print(int8.INSTRUCTIONS.kind)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 features")
-@pytest.mark.parametrize(("feature", "kind"), [("avx2", "pairs"), ("sse2", "portable")])
-def test_products_are_exact_on_older_processors(feature, kind):
+@pytest.mark.parametrize(
+    ("feature", "kind"),
+    [("avxvnni", "vnni"), ("avx512bw", "pairs"), ("avx2", "pairs"), ("sse2", "portable")],
+)
+def test_products_are_exact_on_other_processors(feature, kind):
     from llvmlite import binding
 
     if not binding.get_host_cpu_features().get(feature):
