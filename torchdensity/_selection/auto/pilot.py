@@ -195,7 +195,7 @@ class Ladder:
         mixtures, shares = self.single(ridge), self.weights[:, None]
         if self.box is not None and self.terms is not None:
             seen = mixtures
-            for _ in range(_MOST_STEPS // 2):
+            for _ in range(_MOST_STEPS):
                 mixtures = _untruncated(seen, mixtures, self.box)
         yield mixtures
         for size in SIZES[1:] if self.terms is not None else ():

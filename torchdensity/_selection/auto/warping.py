@@ -12,9 +12,10 @@ _ROWS, _FEWEST_ROWS, _ELEMENTS = 1500, 400, 2500  # the last is rows times colum
 _POWERS = (LOGARITHM, 0.25, 0.5)
 _DISTANCES = 6
 _LEVEL_ERRORS = 2.7
+_NODES, _REACH, _NEWTON_STEPS, _FLATTEST = 200, 10.0, 10, -0.014
 _SWEEPS, _MOST_JOINT_COLUMNS = 3, 64
 # What a column's warp must gain, in nats over all rows, to pay for its three numbers.
-_COST = 4.0
+_COST = 3.0
 
 
 def _level_at(gaps: Tensor) -> bool:
@@ -52,6 +53,28 @@ def _candidates(column: Tensor, axis: Axis) -> Warp:
     grid = [(0.0, 1.0, 1.0), *((*bend, power) for bend in bends for power in _POWERS)]
     shift, scale, power = column.new_tensor(grid).T
     return Warp.about(torch.full_like(shift, middle), shift, scale, power)
+
+
+def _gain_from_walls(walls: Tensor) -> Tensor:
+    """The nats a row by which a normal cut at the (2, C) ``walls`` beats a whole one, on rows of
+    mean 0 and variance 1. Newton's method on the natural parameters, with a midpoint rule."""
+    low, high = walls.clamp(-_REACH, _REACH)
+    levels = (torch.arange(_NODES, dtype=walls.dtype) + 0.5) / _NODES
+    nodes = low[:, None].lerp(high[:, None], levels)
+    terms = torch.stack([nodes, nodes.square() - 1], 2)
+    natural = walls.new_tensor([0.0, -0.3]).repeat(len(nodes), 1)
+    for _ in range(_NEWTON_STEPS):
+        shares = (terms @ natural[..., None]).softmax(1)
+        mean = (shares * terms).sum(1, keepdim=True)
+        curvature = (terms - mean).mT @ (shares * (terms - mean)) + 1e-3 * torch.eye(2)
+        step = torch.linalg.solve(curvature, mean[:, 0])
+        # A normal's logarithm is concave; at that limit only the slope is still free.
+        held = natural[:, 1] - step[:, 1] > _FLATTEST
+        step[:, 1] = torch.where(held, natural[:, 1] - _FLATTEST, step[:, 1])
+        step[:, 0] = (mean[:, 0, 0] - curvature[:, 0, 1] * step[:, 1]) / curvature[:, 0, 0]
+        natural = natural - step.clamp(-0.5, 0.5)
+    total = (terms @ natural[..., None])[..., 0].logsumexp(1) + ((high - low) / _NODES).log()
+    return ((math.log(2 * math.pi) + 1) / 2 - total).clamp_min(0)
 
 
 def _ascend(
@@ -97,9 +120,13 @@ def fit_warp(values: Tensor, weights: Tensor, axes: list[Axis]) -> Warp | None:
         grid = _candidates(column, axis)
         grid = grid if axis.period is None else grid.select([0])
         warped = grid.forward(column[rows, None])
-        warped = (warped - shares @ warped) * shares.sqrt()[:, None]
+        means = shares @ warped
+        warped = (warped - means) * shares.sqrt()[:, None]
         deviations = warped.square().sum(0).sqrt().clamp_min(1e-300)
         gain = shares @ grid.log_slope(column[rows, None]) - deviations.log()
+        if math.isfinite(axis.low) or math.isfinite(axis.high):
+            walls = grid.forward(column.new_tensor(axis[:2])[:, None])
+            gain += _gain_from_walls((walls - means) / deviations)
         gains.append((gain - cost * grid.bent).nan_to_num(-math.inf))
         grids.append(grid)
         columns.append(warped / deviations)
