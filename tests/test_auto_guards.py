@@ -172,3 +172,10 @@ def test_progress_is_shown_and_the_global_generator_untouched(capsys):
     td.KernelDensity(bounds=(0, None), progress=True).fit(lumpy(100, 1))
     assert "bandwidth" in capsys.readouterr().err
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_autocast_changes_nothing():
+    x = lumpy(200, 2).astype(np.float32)
+    with torch.autocast("cpu"):
+        kde = fit(x)
+    np.testing.assert_array_equal(kde.score_samples(x), fit(x).score_samples(x))

@@ -11,7 +11,7 @@ from torchdensity._selection.auto.choice import Choice
 from torchdensity._selection.auto.frame import Frame, walls_of
 from torchdensity._selection.auto.kernels import Kernels
 from torchdensity._selection.auto.maker import Maker
-from torchdensity._selection.auto.rows import Rows, box_of, read_rows
+from torchdensity._selection.auto.rows import Rows, box_of, host_arithmetic, read_rows
 from torchdensity._selection.request import Request
 from torchdensity._selection.rules import kernel_ratio
 
@@ -67,7 +67,7 @@ def _typical(kernels: Kernels) -> Tensor:
     return (covariances * (sizes.mean() - sizes).exp()[:, None, None]).mean(0)
 
 
-@torch.no_grad()
+@host_arithmetic()
 def build(choice: Choice, request: Request) -> Parts:
     """The same choice and rows always give the same kernels, in whatever order the rows come."""
     return assemble(choice, spread_rows(choice, read_rows(request).ordered(), request), request)

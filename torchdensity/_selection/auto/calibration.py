@@ -15,7 +15,7 @@ from torchdensity._selection.auto.choice import Choice
 from torchdensity._selection.auto.choosing import SAMPLE_ROWS, warp_for, without_strays
 from torchdensity._selection.auto.frame import fit_frame, walls_of
 from torchdensity._selection.auto.pilot import Ladder, joined
-from torchdensity._selection.auto.rows import Rows, deal, find_families, read_rows
+from torchdensity._selection.auto.rows import Rows, deal, find_families, host_arithmetic, read_rows
 from torchdensity._selection.request import Request
 from torchdensity._selection.selection import select_bandwidth
 
@@ -78,7 +78,7 @@ def _log_prob(parts: Parts, request: Request, queries: Tensor) -> Tensor:
     return density.log_prob(queries[None])[0]
 
 
-@torch.no_grad()
+@host_arithmetic()
 def held_out_scores(choice: Choice, request: Request) -> Tensor:
     """(N,) in the data's units. A row's copies and its group are held out with it."""
     rows = read_rows(request).ordered()
@@ -93,7 +93,7 @@ def held_out_scores(choice: Choice, request: Request) -> Tensor:
     return _cross_fit(request, rows, choice.cells, choice.tied, score)
 
 
-@torch.no_grad()
+@host_arithmetic()
 def held_out_scores_of_rule(request: Request, bandwidth: Tensor, scales: Tensor | None) -> Tensor:
     """The same for kernels on the rows themselves, with the fitted ``bandwidth`` and (N,) ``scales``.
 

@@ -25,6 +25,7 @@ from torchdensity._selection.auto.rows import (
     box_of,
     deal,
     find_families,
+    host_arithmetic,
     read_rows,
     total_size,
 )
@@ -102,7 +103,7 @@ def warp_for(rows: Rows, frame: Frame, request: Request) -> Warp | None:
     return Warp(*(torch.ones_like(frame.centre).index_put((frame.varying,), v) for v in fitted))
 
 
-@torch.no_grad()
+@host_arithmetic()
 def choose_warp(request: Request) -> Warp | None:
     """For ``warp=True`` beside a number or a named rule. None if the columns are best left alone."""
     random = np.random.default_rng(0)
@@ -188,7 +189,7 @@ def _retuned(choice: Choice, rows: Rows, request: Request, random: np.random.Gen
     return dataclasses.replace(choice, smoothing=smoothing)
 
 
-@torch.no_grad()
+@host_arithmetic()
 def choose(request: Request) -> Choice:
     """Choose what the request leaves open, by the log density of held-out rows."""
     seed = request.random_state

@@ -1,5 +1,7 @@
 """The rows as the method sees them: one for each sighting, in an order of their own, in folds."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -47,6 +49,15 @@ class Rows(NamedTuple):
         ranges = np.array([np.ptp(column) for column in x.T])
         slopes = np.sqrt(np.arange(x.shape[1]) + np.pi) ** -3 / np.where(ranges > 0, ranges, 1)
         return self.at(torch.from_numpy(np.argsort(x @ slopes)))
+
+
+@contextlib.contextmanager
+def host_arithmetic() -> Iterator[None]:
+    """New tensors are on the CPU and products are exact, whatever the caller has set."""
+    elsewhere = torch.get_default_device().type != "cpu"
+    device = torch.device("cpu") if elsewhere else contextlib.nullcontext()
+    with torch.no_grad(), torch.autocast("cpu", enabled=False), device:
+        yield
 
 
 def on_host(values: Tensor) -> Tensor:
