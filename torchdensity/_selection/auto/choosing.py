@@ -183,9 +183,7 @@ def _retuned(choice: Choice, rows: Rows, request: Request, random: np.random.Gen
     trial = Trial(sample.rows, held_out, choice.frame, request.space, choice.cut, sample.size)
     trial.prepare([choice.pilot] * len(held_out), choice.sizes)
     choice = choice.for_size(sample.rows.size)
-    smoothing = tune_width(
-        trial.score, sample.judge([trial]), choice.smoothing, len(choice.frame.varying)
-    )
+    smoothing = tune_width(trial, sample.judge([trial]), choice.smoothing)
     return dataclasses.replace(choice, smoothing=smoothing)
 
 

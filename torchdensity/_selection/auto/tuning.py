@@ -1,5 +1,6 @@
 """Choosing the kernels' type and widths, given a pilot."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,12 +12,12 @@ from torchdensity._selection.auto.scoring import Judge
 from torchdensity._selection.auto.smoothing import Smoothing
 from torchdensity._selection.auto.trial import Trial
 
-Score = Callable[[Smoothing], Tensor]
-
 _STRIDE, _MOST_STRIDES = 0.7, 24
 # The standard errors by which a narrower kernel, a richer type and a second layer must win.
 _NARROWER, _NARROWER_EACH, _RICHER, _SECOND_LAYER = 0.55, 0.2, 0.5, 1.5
 _FALLEN = 2.0
+# A pilot errs most at a wall, on too few rows for the score to notice, so there the rows keep a say.
+_WIDEST_AT_A_WALL = 0.55
 # In nats a row: a second layer doubles the cost of scoring, and tuning it that of fitting.
 _WORTH_A_LAYER, _WORTH_TUNING, _WORTH_A_MOVE = 0.01, 0.15, 0.005
 _LOW_RANK = 32
@@ -30,17 +31,21 @@ class Options(NamedTuple):
     pulls: list[float]
 
 
-def tune_width(score: Score, judge: Judge, start: Smoothing, dim: int) -> Smoothing:
+def tune_width(trial: Trial, judge: Judge, start: Smoothing) -> Smoothing:
     """The widest kernel that is about as good as the best one near ``start``.
 
     Fine detail shows only past a stretch where the width hardly matters, so the search goes on
     until the score has clearly fallen.
     """
 
+    score, dim = trial.score, len(trial.frame.varying)
+    widest = _WIDEST_AT_A_WALL if trial.box is not None and dim == 1 else math.inf
+    start = start._replace(width=min(start.width, widest))
     stride = _STRIDE if dim <= 12 else _STRIDE**2
 
     def at(strides: int) -> Smoothing:
-        return start.times(stride**strides, dim) if strides else start
+        moved = start.times(stride**strides, dim) if strides else start
+        return moved._replace(width=min(moved.width, widest))
 
     best = last = 0
     while last < _MOST_STRIDES and not judge.wins(score(at(best)), score(at(last)), _FALLEN):
@@ -103,7 +108,7 @@ def tune(
 
     def tuned(start: Smoothing) -> Smoothing:
         on_step()
-        return tune_width(trial.score, judge, start, dim)
+        return tune_width(trial, judge, start)
 
     def contest(name: str, simple: Smoothing, rich: Smoothing) -> Smoothing:
         gains[name] = judge.gain(trial.score(rich), trial.score(simple))[0]
