@@ -102,7 +102,7 @@ class _Means(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.settings, ctx.prepared = inputs[0], None
+        ctx.settings, ctx.prepared, ctx.borrowed = inputs[0], None, False
         ctx.mark_non_differentiable(output[2])
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*inputs[1:], *output)
@@ -111,7 +111,8 @@ class _Means(torch.autograd.Function):
     def backward(ctx: Any, by_log_sums: Tensor | None, by_means: Tensor | None, _: None) -> Any:
         needed = ctx.needs_input_grad[1:]
         wanted, saved = Wanted(*needed[:_DIFFERENTIABLE]), ctx.saved_tensors
-        prepared, ctx.prepared = ctx.prepared, None
+        # Sorted copies are freed with the graph, and made alike again; a model's could differ.
+        prepared, ctx.prepared = ctx.prepared, ctx.prepared if ctx.borrowed else None
         if torch.is_grad_enabled() or in_func_transform():
             sums = [x.detach() for x in saved[_TERMS:]]
             upstreams = [
@@ -138,7 +139,7 @@ class _EagerMeans(torch.autograd.Function):
         settings, kept = given
         sums, prepared = _forward(Terms(*terms), settings.kernel, settings.classes, True, kept)
         _Means.setup_context(ctx, (settings, *terms), sums)
-        ctx.prepared = prepared
+        ctx.prepared, ctx.borrowed = prepared, kept is not None
         return tuple(sums)
 
     backward = staticmethod(_Means.backward)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -47,6 +47,12 @@ class CategoricalDensity(Density):
         self._kept: Kept = {}
         self._given: dict[tuple[int, ...], tuple[Density, Tensor, Tensor]] = {}
         self._axes: OwnAxes | None = None
+
+    def _without_mixture(self) -> Self:
+        other = super()._without_mixture()
+        for name in ("columns", "categories", "_numeric", "_fitted", "_kept", "_given", "_axes"):
+            setattr(other, name, getattr(self, name))
+        return other
 
     def masses(self) -> Tensor:
         """(kernels,): what each adds to the total."""
