@@ -1,138 +1,174 @@
-"""Run the tests on CUDA, compare launch configurations, and time the GPU workloads, in 8 minutes."""
+"""Test and time the CUDA path, in under ten minutes, and end with a table of the results.
+
+Each part runs in a process of its own, so a crash or a hang costs only that part. All but the last
+need only torch, Triton and NumPy. If $OUT names a folder, the table is also kept there.
+"""
 
 import argparse
+import contextlib
+import functools
+import multiprocessing
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from importlib.util import find_spec
 from pathlib import Path
 
+import gpu_workloads
 import torch
+from gpu_workloads import Row
+
+from torchdensity.cli import doctor, self_test
 
 ROOT = Path(__file__).parents[1]
-TEST_SECONDS, TUNING_SECONDS, BENCHMARK_SECONDS = 190, 80, 190
-TEST_IMPORTS = ("pytest", "hypothesis", "scipy")
+ALL_SECONDS = 570
+HEADER = "| job | result | target | verdict |\n|---|---|---|---|"
 
 
-def run(command, seconds):
-    """A one-line verdict, and the output so far even if time ran out."""
-    start = time.monotonic()
-    try:
-        done = subprocess.run(
-            command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=seconds
+def kernels(bench):
+    sizes = self_test.Sizes(6, 20, 20) if bench.tiny else None
+    for outcome in self_test.run_checks(bench.device, sizes):
+        yield Row(
+            outcome.name,
+            outcome.detail,
+            "agrees with float64",
+            "ok" if outcome.passed else "FAILED",
         )
-        verdict, output = "passed" if done.returncode in (0, 5) else "FAILED", done.stdout
-    except subprocess.TimeoutExpired as error:
-        verdict, output = "OUT OF TIME", error.stdout or b""
-    return f"{verdict} in {time.monotonic() - start:.0f} s", output.decode(errors="replace")
 
 
-def test_commands():
+def _command(name, *command):
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    output = (done.stdout + done.stderr).strip()
+    passed = done.returncode in (0, 5)  # 5: pytest selected nothing
+    if not passed:
+        print(output[-3000:], flush=True)
+    if "OUT" in os.environ:
+        (Path(os.environ["OUT"]) / f"{Path(name).stem}.log").write_text(output)
+    return Row(name, output.rpartition("\n")[2], "passes", "ok" if passed else "FAILED")
+
+
+def device_tests(bench):
+    yield _command("tests/test_cuda.py", sys.executable, "tests/test_cuda.py")
+
+
+def sanitizer(bench):
+    if not shutil.which("compute-sanitizer"):
+        yield Row("compute-sanitizer", "not installed", "passes", "skipped")
+        return
+    command = "--error-exitcode=1", sys.executable, "tests/test_cuda.py", "small"
+    yield _command("compute-sanitizer", "compute-sanitizer", *command)
+
+
+def suite(bench):
     """One process for each file, since most of the time goes on compiling."""
-    script = [sys.executable, str(ROOT / "tests" / "test_cuda.py")]
-    commands = {"tests/test_cuda.py, as a script": script}
-    if shutil.which("compute-sanitizer"):
-        commands["compute-sanitizer"] = [
-            "compute-sanitizer",
-            "--error-exitcode=1",
-            *script,
-            "small",
-        ]
-    if missing := [name for name in TEST_IMPORTS if not find_spec(name)]:
-        print(f"The rest of the suite needs {', '.join(missing)}, which this python lacks.")
-        return commands
-    for path in sorted((ROOT / "tests").glob("test_*.py")):
-        text = path.read_text()
-        if path.stem != "test_cuda" and ("backend" in text or "cuda" in text):
-            pytest = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short"]
-            commands[f"tests/{path.name}"] = [*pytest, "-k", "cuda or devices", str(path)]
-    return commands
+    needed = ("pytest", "hypothesis", "scipy", "sklearn", "pandas", "narwhals", "safetensors")
+    if missing := [name for name in needed if not find_spec(name)]:
+        yield Row("the test suite", f"needs {', '.join(missing)}", "passes", "skipped")
+        return
+    pytest = sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short"
+
+    def run(path):
+        return _command(f"tests/{path.name}", *pytest, "-k", "cuda", path)
+
+    files = sorted((ROOT / "tests").glob("test_*.py"))
+    files = [path for path in files if any(w in path.read_text() for w in ("backend", "away"))]
+    with ThreadPoolExecutor(max(1, (os.cpu_count() or 2) - 2)) as pool:
+        for done in as_completed(
+            [pool.submit(run, path) for path in files[: 1 if bench.tiny else None]]
+        ):
+            yield done.result()
 
 
-def compare_launches():
-    """Print each candidate's throughput; the first of each list is the one in use."""
-    from benchmarks.harness import timed
+# With the most seconds that each may take. The later parts get what the earlier ones leave.
+PARTS = {
+    "kernels": (kernels, 120),
+    "device": (device_tests, 90),
+    "dense": (gpu_workloads.dense, 45),
+    "training": (gpu_workloads.training, 40),
+    "fits": (gpu_workloads.fits, 60),
+    "peers": (gpu_workloads.peers, 150),
+    "launches": (gpu_workloads.launches, 70),
+    "sanitizer": (sanitizer, 60),
+    "suite": (suite, ALL_SECONDS),
+}
 
-    import torchdensity as td
-    from torchdensity._engine import dispatch
-    from torchdensity._engine.triton import nearest as triton_nearest
-    from torchdensity._engine.triton import sum as triton_sum
 
-    dispatch.could_pay = lambda *_: False
-    dims = {
-        "centred": 3,
-        "differences": 3,
-        "float64": 3,
-        "short product": 16,
-        "long product": 64,
-        "loaded product": 64,
-    }
-    dims |= {"nearest by differences": 3, "nearest by product": 64}
-    for family, candidates in (triton_sum.LAUNCHES | triton_nearest.LAUNCHES).items():
-        x = torch.randn(65_536, dims[family], device="cuda")
-        x = (
-            x.double()
-            if family == "float64"
-            else x.requires_grad_(family in ("differences", "loaded product"))
-        )
-        for _ in range(len(candidates)):
+def _in_child(part, rehearsing, sender):
+    os.setpgid(0, 0)  # So that its own children can be stopped with it.
+    with contextlib.ExitStack() as stack:
+        if rehearsing:
+            sys.path.insert(0, str(ROOT / "tests"))
+            stack.enter_context(__import__("stand_in").stand_in("cuda"))
+        elif not torch.cuda.is_available():
+            sys.exit("gpu_check needs a CUDA device, and torch sees none")
+        torch.manual_seed(0)
+        for row in part(gpu_workloads.Bench(torch.device("cuda", 0), rehearsing)):
+            sender.send(row)
 
-            def job(x=x, family=family):
-                if family.startswith("nearest"):
-                    return td.functional.knn(x + 0.1, x, 10)
-                return td.functional.kde_log_prob(x + 0.1, x.detach(), 5.0)
 
-            with td.use_backend("triton"):
-                job()
-                print(
-                    f"| {family} | {tuple(candidates[0])} | {len(x) ** 2 / timed(job, 5)[0]:.2e} pairs/s |",
-                    flush=True,
-                )
-            candidates.append(candidates.pop(0))
+def rows_of(name, part, seconds, rehearsing):
+    """The part's rows as they come, and one more if it does not end well."""
+    # This process never touches the device, so it can fork, and torch is imported only once.
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+    child = context.Process(target=_in_child, args=(part, rehearsing, sender))
+    child.start()
+    sender.close()
+    deadline = time.monotonic() + seconds
+    try:
+        while receiver.poll(max(deadline - time.monotonic(), 0)):
+            yield receiver.recv()
+        yield Row(name, f"stopped after {seconds:.0f} s", "", "OUT OF TIME")
+    except EOFError:
+        child.join(5)
+        if child.exitcode:
+            yield Row(name, f"ended with status {child.exitcode}", "", "FAILED")
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(child.pid, signal.SIGKILL)
+        child.kill()
+        child.join(5)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; all by default")
     parser.add_argument(
-        "--launches", action="store_true", help="only compare launch configurations"
+        "--rehearse", action="store_true", help="at tiny sizes, on the tests' stand-in for a GPU"
     )
     arguments = parser.parse_args()
-    if not torch.cuda.is_available():
-        sys.exit("gpu_check needs a CUDA device, and torch sees none")
-    if arguments.launches:
-        return compare_launches()
+    if unknown := set(arguments.parts) - set(PARTS):
+        parser.error(f"no such part: {', '.join(unknown)}")
+    if arguments.rehearse:
+        os.environ["TRITON_INTERPRET"] = "1"
+    run = functools.partial(rows_of, rehearsing=arguments.rehearse)
+    deadline = time.monotonic() + ALL_SECONDS
+    machine = list(run("start", lambda bench: doctor.describe(bench.device), 60))
+    if any(isinstance(line, Row) for line in machine):
+        sys.exit(1)
+    print(*machine, sep="\n", flush=True)
 
-    commands, deadline = test_commands(), time.monotonic() + TEST_SECONDS
-    with ThreadPoolExecutor(max(1, (os.cpu_count() or 2) - 2)) as pool:
-        outcomes = pool.map(
-            lambda c: run(c, max(1, deadline - time.monotonic())), commands.values()
-        )
-        results = dict(zip(commands, outcomes, strict=True))
-    results["launches"] = run([sys.executable, __file__, "--launches"], TUNING_SECONDS)
-    results["benchmark"] = run(
-        [sys.executable, "-m", "benchmarks", "gpu", "--device", "cuda"], BENCHMARK_SECONDS
-    )
-    for name, (verdict, output) in results.items():
-        if "OUT" in os.environ:
-            (Path(os.environ["OUT"]) / f"{Path(name).stem}.log").write_text(output)
-        if not verdict.startswith("passed"):
-            print(f"--- {name}\n{output[-1500:]}")
-    print(f"\n{torch.cuda.get_device_name()}, torch {torch.__version__}\n")
-    for name in ("launches", "benchmark"):
-        print(
-            *(line for line in results[name][1].splitlines() if line.startswith("|")),
-            sep="\n",
-            end="\n\n",
-        )
-    print(
-        "| check | result |\n|---|---|",
-        *(f"| {k} | {v[0]} |" for k, v in results.items()),
-        sep="\n",
-    )
-    sys.exit(not all(verdict.startswith("passed") for verdict, _ in results.values()))
+    rows = []
+
+    def table():
+        return "\n".join([*machine, "", HEADER, *map(str, rows), ""])
+
+    for name in arguments.parts or PARTS:
+        part, most = PARTS[name]
+        left = max(deadline - time.monotonic(), 0)
+        print(f"\n{name}, with {left:.0f} s left in all", flush=True)
+        # A part that was asked for by name may take all the time there is.
+        for row in run(name, part, left if arguments.parts else min(most, left)):
+            print(row, flush=True)
+            rows.append(row)
+            if "OUT" in os.environ:
+                (Path(os.environ["OUT"]) / "gpu_check.md").write_text(table())
+    print(f"\n{table()}")
+    sys.exit(any(row.verdict in ("FAILED", "OUT OF TIME") for row in rows))
 
 
 if __name__ == "__main__":
