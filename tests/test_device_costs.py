@@ -71,6 +71,14 @@ def test_a_call_is_within_its_budget(name):
     assert not costs.stalls
 
 
+def test_adding_to_a_histogram_is_within_its_budget():
+    with stand_in() as mode:
+        X = torch.randn(2000, 2, device=mode.device)
+        model = td.HistogramDensity(8, [(-6, 6)] * 2).fit(X)
+        costs = costs_of(mode, lambda: model.partial_fit(X))
+    assert len(costs.launches) <= 15 and len(costs.stalls) <= 1
+
+
 @pytest.mark.parametrize(("dim", "count", "stalls"), [(2, 500, 0), (8, 6000, 1)])
 def test_scoring_without_triton_is_within_its_budget(dim, count, stalls):
     X = torch.randn(count, dim)

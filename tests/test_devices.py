@@ -2,16 +2,20 @@
 
 import copy
 import math
+import sys
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+import torch.distributed as dist
+from fixtures.command import run
 from sklearn.base import clone
 from stand_in import stand_in
 
 import torchdensity as td
 from torchdensity import functional as F
+from torchdensity.distributed import ShardedKernelDensity, ShardedNeighbors
 
 WALLS = [(-9, None), (-9, 20)]
 MODELS = {
@@ -170,3 +174,38 @@ def test_a_function_and_its_gradient(name, away):
     with away() as mode:
         for there, here in zip(run(*(x.to(mode.device) for x in inputs)), expected, strict=True):
             assert_same(there, here, mode.device, name)
+
+
+@pytest.mark.parametrize("estimator", ["kde", "knn-density", "histogram"])
+def test_the_commands(estimator, away, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    pd.DataFrame(sample(60)[0].numpy(), columns=["x", "y"]).to_csv("t.csv", index=False)
+
+    def scores(device):
+        run(f"fit t.csv --out model --estimator {estimator} --device {device}")
+        run(f"score model t.csv --out s.csv --device {device}")
+        return pd.read_csv("s.csv")
+
+    expected = scores("cpu")
+    with away() as mode, td.record_passes() as passes:
+        monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: mode.device)
+        monkeypatch.setattr(torch.accelerator, "device_count", lambda: 1)
+        found = scores(mode.device.type)
+    assert passes and "numba" not in {each.backend for each in passes}
+    pd.testing.assert_frame_equal(found, expected, atol=0.1, rtol=0.1)
+
+
+def test_sharded_models(away, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    (X, _), (query, _) = sample(60), sample(6)
+    expected = td.KernelDensity("scott").fit(X)(query), F.knn(query, X, 3)[0]
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        with away() as mode:
+            X, query = X.to(mode.device), query.to(mode.device)
+            scores = ShardedKernelDensity(td.KernelDensity("scott")).fit(X).score_samples(query)
+            distances = ShardedNeighbors(td.KNeighborsDensity(3)).fit(X).kneighbors(query)[0]
+            for there, here in zip((scores, distances), expected, strict=True):
+                assert_same(there, here, mode.device, "sharded")
+    finally:
+        dist.destroy_process_group()

@@ -64,9 +64,9 @@ class Guarded(ModuleType):
         setattr(self, function, guarded := functools.partial(self._call, function))
         return guarded
 
-    def _call(self, function: str, *arguments: object) -> object:
+    def _call(self, function: str, *arguments: object, **options: object) -> object:
         def run(module: str) -> object:
-            return getattr(importlib.import_module(module), function)(*arguments)
+            return getattr(importlib.import_module(module), function)(*arguments, **options)
 
         def otherwise() -> object:
             if self._spare is None:
