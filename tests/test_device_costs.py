@@ -177,6 +177,14 @@ def test_a_failure_in_the_backward_pass_alone_is_survived():
     torch.testing.assert_close(found[1:], results(CHECKS[0], "cpu")[1:], atol=1e-4, rtol=1e-3)
 
 
+def test_forcing_triton_leaves_the_hosts_share_of_the_work_alone(monkeypatch):
+    query, data = torch.randn(5, 2), torch.randn(9, 2)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    with td.use_backend("triton"):
+        value = F.kde_log_prob(query, data, 0.5)
+    torch.testing.assert_close(value, exact(query, data, torch.tensor(0.5)))
+
+
 @needs_triton
 def test_forced_triton_raises_and_so_does_a_full_device():
     def full(*_):

@@ -191,7 +191,7 @@ def test_the_commands(estimator, away, tmp_path, monkeypatch):
         monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: mode.device)
         monkeypatch.setattr(torch.accelerator, "device_count", lambda: 1)
         found = scores(mode.device.type)
-    assert passes and "numba" not in {each.backend for each in passes}
+    assert passes[-1].backend != "numba"
     pd.testing.assert_frame_equal(found, expected, atol=0.1, rtol=0.1)
 
 

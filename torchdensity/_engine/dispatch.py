@@ -41,7 +41,8 @@ class Pass:
 def use_backend(name: str | None) -> Iterator[None]:
     """Run this thread's calls on ``"torch"``, ``"numba"`` or ``"triton"``; None chooses per call.
 
-    A backward pass uses the back end that was in force for its forward pass.
+    A backward pass uses the back end that was in force for its forward pass. Under ``"triton"``
+    a failure of Triton is an error, and work on the host beside a GPU is still chosen per call.
     """
     if name is not None and name not in BACKENDS:
         raise ValueError(f"name: unknown back end {name!r}; choose from {', '.join(BACKENDS)}")
@@ -150,6 +151,8 @@ def compiled_backend(
             "use torch.compile or torch.export"
         )
     forced, large = _forced.get(), work >= WORK_WORTH_WAITING
+    if forced == "triton" and like.is_cpu and torch.cuda.is_available():
+        forced = None  # A fit on a GPU does some of its work on the host.
     name = forced or ("numba" if like.is_cpu else "triton" if like.is_cuda else "torch")
     if forced is not None and forced != "torch":
         _check_forced(name, like, built_in)
