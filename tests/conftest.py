@@ -65,7 +65,13 @@ def _quick_interpreter():
 @pytest.fixture(autouse=not INTERPRETED, scope="session")
 def _usual_loops():
     """Small calls take the compiled loops once they exist, so make that the same in every run."""
-    for module, variant in (("sum", ("gaussian",)), ("nearest", ()), ("direct", ())):
+    for module, variant in (
+        ("sum", ("gaussian",)),
+        ("nearest", ()),
+        ("direct", ()),
+        ("mean", ("gaussian",)),
+        ("mean_direct", ()),
+    ):
         for dtype in (torch.float32, torch.float64):
             loops.load(loops.Loops(f"torchdensity._engine.numba.{module}", dtype, variant), True)
 

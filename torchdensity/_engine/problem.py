@@ -17,7 +17,7 @@ TAIL_TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-12}
 # The shares of it that each shortcut may spend; what they leave over is for rounding.
 DROPPED_TERMS = 0.3  # by pruning or the screen; a lattice or strips spend this share instead
 PRODUCT_DISTANCES = 0.6
-DROPPED_IMAGES = 1 / 30
+DROPPED_IMAGES = 0.03
 
 
 # Each user of a store knows the type of what it keeps there.

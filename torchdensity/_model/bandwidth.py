@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import hardtanh  # A clamp whose derivative is one operation.
 
 from torchdensity._model.local import LocalCovariances
 from torchdensity._runtime.arguments import check_choice
@@ -131,8 +132,10 @@ class Bandwidth(NamedTuple):
         factor = self.factor
         log_stretch = cast(log_stretch, factor.dtype)
         if not self.is_matrix:
-            return self._replace(factor=factor * log_stretch.clamp(-_LOG_LIMIT, _LOG_LIMIT).exp())
-        widths = log_stretch.diagonal().clamp(-_LOG_LIMIT, _LOG_LIMIT).exp()
+            return self._replace(
+                factor=factor * hardtanh(log_stretch, -_LOG_LIMIT, _LOG_LIMIT).exp()
+            )
+        widths = hardtanh(log_stretch.diagonal(), -_LOG_LIMIT, _LOG_LIMIT).exp()
         return self._replace(factor=(factor + factor @ log_stretch.tril(-1)) * widths)
 
 

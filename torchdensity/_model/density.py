@@ -87,7 +87,7 @@ class Density:
         )
         self.walls = warped_walls(space, warp, parts.centres) if space.bounded else None
         self._ends = (
-            space.ends(parts.centres.new_empty(0, dtype=self.dtype)) if space.bounded else ()
+            space.ends(parts.centres.new_empty(0, dtype=self.dtype)) if space.bounded else None
         )
         if parts.cut:
             inner = Space(tuple(Axis(period=a.period) for a in space.axes)).select(
@@ -152,23 +152,31 @@ class Density:
         mixture = self.mixture
         if self._is_plain:
             return mixture.log_prob(query, exclude)
-        points, outside = query, None
-        if self.walls is not None:
-            outside = ((query < self._ends[0]) | (query > self._ends[1])).any(2)
+        points, jacobian = query, None
         if self.warp is not None:
-            # A row that is not finite keeps its NaN or -inf, but takes no part in the arithmetic.
-            unusable = ~query.isfinite()
-            wide = cast(query, mixture.wide).masked_fill(unusable, 0.0)
-            points = self.warp.forward(wide)
-            if self.walls is not None:
-                # A row on a wall stays there, however the warp rounds.
-                points = points + (points.clamp(self.walls[0], self.walls[1]) - points).detach()
-            points = torch.where(unusable, query.detach(), points)
+            points, jacobian = self._entered(query, self.warp)
         value = mixture.log_prob(cast(points, mixture.centres.dtype), exclude)
-        if self.warp is not None:
-            value = value + self.warp.log_slope(wide).sum(2)
-        value = cast(value, query.dtype)
-        return value if outside is None else value.masked_fill(outside, -math.inf)
+        value = cast(value if jacobian is None else value + jacobian, query.dtype)
+        if self._ends is None:
+            return value
+        return value.masked_fill(
+            ((query < self._ends[0]) | (query > self._ends[1])).any(2), -math.inf
+        )
+
+    def _entered(self, query: Tensor, warp: Warp) -> tuple[Tensor, Tensor]:
+        wide = cast(query, self.mixture.wide)
+        if query.requires_grad:
+            # A row that is not finite keeps its NaN or -inf, but takes no part in the gradient.
+            unusable = ~query.isfinite()
+            points, jacobian = warp.enter(wide.masked_fill(unusable, 0.0))
+            points = torch.where(unusable, wide.detach(), points)
+        else:
+            points, jacobian = warp.enter(wide)
+        if self.walls is not None and not self.parts.cut:
+            # A row on a mirror stays there, however the warp rounds.
+            rounding = (points.clamp(self.walls[0], self.walls[1]) - points).detach()
+            points = points + rounding.nan_to_num(0.0, 0.0, 0.0)
+        return points, jacobian
 
     def without_a_share(self, query: Tensor, exclude: Tensor, shares: Tensor) -> Tensor:
         """As ``log_prob``, with only ``shares`` (M,) of each excluded row's weight left out."""

@@ -2,9 +2,10 @@
 
 import inspect
 import warnings
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
-from tqdm import tqdm
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 
 class ConvergenceWarning(UserWarning):
@@ -12,6 +13,8 @@ class ConvergenceWarning(UserWarning):
 
 
 def progress_bar(shown: bool, label: str, unit: str, total: int | None = None) -> "tqdm[NoReturn]":
+    from tqdm import tqdm
+
     return tqdm(desc=label, unit=f" {unit}", total=total, disable=not shown, leave=False)
 
 

@@ -11,8 +11,8 @@ from torchdensity._model.warp import Warp
 from torchdensity._runtime.tensors import cast, widest_float
 from torchdensity._selection import auto
 from torchdensity._selection.request import Request
-from torchdensity._selection.rules import Spread, warn_if_degenerate
-from torchdensity._selection.selection import Selection, select_adaptive, select_bandwidth
+from torchdensity._selection.rules import Selection, Spread, warn_if_degenerate
+from torchdensity._selection.selection import select_adaptive, select_bandwidth
 
 
 class Learned(NamedTuple):

@@ -14,7 +14,7 @@ from torchdensity._runtime.arguments import check_count, check_rtol
 from torchdensity._runtime.tensors import cast
 from torchdensity._selection import auto
 from torchdensity._selection.request import Request
-from torchdensity._selection.selection import Selection
+from torchdensity._selection.rules import Selection
 from torchdensity.estimators.base import column_labels, fitting
 from torchdensity.estimators.growth import Appender
 from torchdensity.estimators.guarded_loss import LeaveOneOutLoss
@@ -74,7 +74,10 @@ class KernelEstimator(LeaveOneOutLoss):
         self, rows: Rows, added: int, facts: dict[str, Any]
     ) -> tuple[Request, dict[str, Any]]:
         check_rtol(self.rtol)
-        common = _about(rows) | {"random_state": self.random_state, "progress": self.progress}
+        common: dict[str, Any] = _about(rows) | {
+            "random_state": self.random_state,
+            "progress": self.progress,
+        }
         request, state = self._request(common["data"][-added:], facts, **common)
         if self.trainable and is_auto(request.bandwidth):
             # What trains is one bandwidth over kernels that sit on the rows.
@@ -248,7 +251,7 @@ class KernelEstimator(LeaveOneOutLoss):
                 return density.grouped(groups).log_prob(points[None], groups[None])[0]
             together = density.grouped(groups).log_prob(points[None, shared], groups[None, shared])
             return self.loo_log_prob().index_put((shared,), together[0])
-        about = _about(rows) | {"groups": groups, "space": self._space()}
+        about: dict[str, Any] = _about(rows) | {"groups": groups, "space": self._space()}
         request = Request(self._rule, "full", find_kernel(self._kernel), **about)
         if choice is not None:
             request = dataclasses.replace(request, bandwidth_type=None)

@@ -14,7 +14,7 @@ from torchdensity._model.space import Space
 from torchdensity._runtime.categorical import read_categories
 from torchdensity._runtime.tables import by_label
 from torchdensity._runtime.tensors import as_float_tensor, widest_float
-from torchdensity._selection.selection import Selection
+from torchdensity._selection.rules import Selection
 from torchdensity.estimators.base import column_labels, fitting
 from torchdensity.estimators.kernel_choice import Resolved
 from torchdensity.estimators.kernel_fitting import KernelEstimator, derived_state, row_state

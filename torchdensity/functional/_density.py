@@ -64,8 +64,8 @@ def kde_log_prob(
         # An element of the batch that is all padding has no density; it scores 0.
         empty = ~mask.any(-1, keepdim=True)
         weights, query_mask = weights + empty, ~empty if query_mask is None else query_mask & ~empty
-        if scales is not None:
-            scales = fill_masked(per_point(scales, "scales", data), mask, fill=1)
+        if (scales := per_point(scales, "scales", data)) is not None:
+            scales = fill_masked(scales, mask, fill=1)
         data, query_mask = (
             without_padding(data, mask),
             query_mask.expand(*query_mask.shape[:-1], query.shape[-2]),

@@ -39,7 +39,8 @@ def _coefficients() -> list[float]:
             2 * t
         )
 
-    series = np.polynomial.chebyshev.chebinterpolate(smooth_part, _DEGREE)
+    nodes = np.polynomial.chebyshev.chebpts1(_DEGREE + 1)
+    series = np.polynomial.chebyshev.chebfit(nodes, smooth_part(nodes), _DEGREE)
     return np.polynomial.chebyshev.cheb2poly(series)[::-1].tolist()
 
 

@@ -47,7 +47,7 @@ class Job(NamedTuple):
     tasks: Jit
     slots: Jit
     batch: int
-    count: int
+    queries: int
     padded: int
     dim: int
     uniform: int  # one bandwidth for all axes
@@ -145,7 +145,7 @@ def _sum_row(job: Jit, b: int, row: Jit, stats: Jit) -> None:
 
 def forward_task(address: Jit) -> int:
     job = address[0]
-    groups, slot = (job.count + GROUP - 1) // GROUP, take_next(job.slots)
+    groups, slot = (job.queries + GROUP - 1) // GROUP, take_next(job.slots)
     # Several groups at a time, so that threads seldom meet at the counter.
     stride = max(1, 32768 // (job.padded * (job.dim + 8)))
     while True:
@@ -154,8 +154,8 @@ def forward_task(address: Jit) -> int:
             return 0
         for task in range(start, min(start + stride, job.batch * groups)):
             b = task // groups
-            first = b * job.count + task % groups * GROUP
-            last = min(first + GROUP, (b + 1) * job.count) - 1
+            first = b * job.queries + task % groups * GROUP
+            last = min(first + GROUP, (b + 1) * job.queries) - 1
             rows = pointer(job.pairs, (first if job.stored else slot * GROUP) * job.padded)
             _measure(job, b, first, last, rows)
             for i in range(first, last + 1):
@@ -192,7 +192,7 @@ def _pull_on_points(job: Jit, b: int, part: int, d: int) -> None:
     x = pointer(job.packed, b * (dim + EXTRA_ROWS) * padded + j)
     x_d, x_e = load_part(x, d * padded), load_part(x, e * padded)
     first_d = first_e = second_d = second_e = x_d * 0.0
-    for i in range(b * job.count, (b + 1) * job.count):
+    for i in range(b * job.queries, (b + 1) * job.queries):
         w = load_part(job.pairs, i * padded + j) * job.factor[i]
         u, v = job.query[i * dim + d] - x_d, job.query[i * dim + e] - x_e
         first_d, first_e = first_d + w * u, first_e + w * v
@@ -217,7 +217,7 @@ def backward_task(address: Jit) -> int:
             for d in range(start, min(start + 16, job.dim), 2):
                 _pull_on_points(job, b, task % parts, d)
         else:
-            first, last = b * job.count + (task - job.point_tasks) * 16, (b + 1) * job.count - 1
+            first, last = b * job.queries + (task - job.point_tasks) * 16, (b + 1) * job.queries - 1
             for i in range(first, min(first + 16, last + 1), 2):
                 _pull_on_queries(job, b, i, min(i + 1, last))
 
@@ -233,7 +233,7 @@ def _job(
     return Job(
         pointer(query, 0), cache_line(pointer(packed, 0)), pointer(work, 0), stats,
         cache_line(pointer(stats, 4 * batch * count)), factor, by_query, by_data, second, tasks, slots,
-        batch, count, padded, dim, np.intp(widths.shape[1] == 1), stored,
+        batch, count, padded, dim, 1 if widths.shape[1] == 1 else 0, stored,
         query_tasks, point_tasks, with_second,
     )  # fmt: skip
 
