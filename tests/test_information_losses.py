@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from stand_in import stand_in
 from torch import nn
 
 from torchdensity.functional import entropy, kl_divergence, mutual_information
@@ -216,3 +217,14 @@ def test_information_as_a_penalty_removes_a_nuisance(half):
     made = network(torch.cat([wanted + nuisance, nuisance], 1))
     with_wanted, with_nuisance = torch.cat([made, wanted, nuisance], 1).T.corrcoef()[0, 1:]
     assert with_wanted > 0.97 and with_nuisance.abs() < 0.15
+
+
+@pytest.mark.parametrize("bandwidth", [None, 0.5])
+def test_nothing_is_read_from_a_device(estimate, bandwidth):
+    """But by the torch back end's pair loops, which stand in for Triton's here."""
+    with stand_in("xpu") as mode:
+        x, y = (v.to(mode.device) for v in pair(60, 2, dtype=torch.float32))
+        mask = (torch.arange(60) < 50).to(mode.device)
+        with mode.counting() as costs:
+            with_gradient(estimate, x, y, bandwidth, mask=mask)
+    assert costs.launches and [stall for stall in costs.stalls if "_engine" not in stall] == []

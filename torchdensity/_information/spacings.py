@@ -13,6 +13,8 @@ from torchdensity._runtime.tensors import widest_float
 NORMAL_ENTROPY = math.log(2 * math.pi * math.e) / 2
 # A gap counts as at most this multiple of all the others in its window.
 _LARGEST_GAP = 1.0
+# Places on each side; with fewer, two close values would make the gradient large.
+_NARROWEST = 4
 
 
 class Windows(NamedTuple):
@@ -37,7 +39,7 @@ def _windows(count: Tensor, rows: int, narrow: bool) -> Windows:
     wide, last = widest_float(count.device), (count - 1).clamp_min(1)
     every = torch.arange(rows, device=count.device)
     places, size = every.minimum(last), last.to(wide) + 1
-    half = (size**0.25 + 0.5).long()
+    half = (size**0.25 + 0.5).long().clamp_min(_NARROWEST)
     if not narrow:
         half = (places.minimum(last - places) // 2).minimum(size.sqrt().long()).maximum(half)
     low, high = (places - half).clamp_min(0), (places + half).minimum(last)
