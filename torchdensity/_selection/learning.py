@@ -148,7 +148,8 @@ def cross_validated(request: Request, kind: str) -> Selection:
 
     path = learned.bandwidths / ratio
     chosen.steps = chosen.bandwidth.expand(len(path), *chosen.bandwidth.shape).clone()
-    chosen.steps[(slice(None), *at)] = torch.diag_embed(path.square()) if singular else path
+    each_step: tuple[slice | Tensor, ...] = (slice(None), *at)
+    chosen.steps[each_step] = torch.diag_embed(path.square()) if singular else path
     chosen.bandwidth, chosen.spread = chosen.steps[-1], None
     chosen.objectives, chosen.converged = learned.objectives, learned.converged
     acted = ["strays"] * learned.strays + guarded.acted + ["rounding"] * learned.floored

@@ -107,9 +107,10 @@ def held_out_scores_of_rule(request: Request, bandwidth: Tensor, scales: Tensor 
         own_scales = None if scales is None else scales[owners]
         centres, weights = data[owners], rows.weights[kept].to(data)
         if isinstance(request.bandwidth, str) and bandwidth.ndim == 2:
-            groups = None if request.groups is None else request.groups[owners]
-            changes = {"data": centres, "weights": weights, "scales": own_scales, "groups": groups}
-            value = select_bandwidth(dataclasses.replace(request, counts=None, **changes)).bandwidth
+            others = dataclasses.replace(
+                request.of_rows(owners), weights=weights, scales=own_scales, counts=None
+            )
+            value = select_bandwidth(others).bandwidth
         cut = request.space.bounded and value.ndim == 2 and data.shape[1] > 1
         parts = Parts(None, centres, weights, None, value, own_scales, None, cut)
         return _log_prob(parts, request, queries)

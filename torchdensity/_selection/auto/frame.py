@@ -59,7 +59,9 @@ class Frame(NamedTuple):
         ends = self._scaled(self.warped(torch.stack(box_of(space, len(self.centre)))))
         periods = [space.axes[d].period for d in self.varying.tolist()]
         each = zip(ends.T.tolist(), periods, self.spread[self.varying].tolist(), strict=True)
-        axes = tuple(Axis(*pair, period and period / unit) for pair, period, unit in each)
+        axes = tuple(
+            Axis(low, high, period and period / unit) for (low, high), period, unit in each
+        )
         return Space(axes).select(range(len(axes)))
 
 

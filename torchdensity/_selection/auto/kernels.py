@@ -73,7 +73,7 @@ class Kernels(NamedTuple):
             sizes = masses[index] if near.scales is None else near.scales.square()
             covariances = self.shared[axes][:, axes] * sizes[:, None, None]
         else:
-            covariances = near.local.factors[:, axes] @ near.local.factors[:, axes].mT
+            covariances = near.local.covariances()[:, axes][..., axes]
         return masses.index_put_((index,), truncate(centres, covariances, Box(low, high))[0].exp())
 
 

@@ -46,6 +46,7 @@ class Trial:
         self.members: list[Gaussians] = []
         self.member_scores: list[Tensor] = []
         self.shares: list[float] = []
+        self.scores = torch.full_like(self.log_jacobian, -math.inf)
         self._makers: list[Maker] = []
         self._known: dict[Smoothing, Tensor] = {}
 

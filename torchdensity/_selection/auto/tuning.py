@@ -89,7 +89,7 @@ def _tune_neighbours(trial: Trial, judge: Judge, base: Smoothing) -> tuple[Smoot
             for step in (1 / factor, factor):
                 start = best
                 while low <= (moved := getattr(best, name) * step) <= high:
-                    tried = best._replace(**{name: int(moved) if name == "neighbours" else moved})
+                    tried = best._replace(**{name: type(getattr(best, name))(moved)})
                     if not (reached := judge.mean(together(tried)[1])) > value + _WORTH_A_MOVE:
                         break
                     best, value = tried, reached
