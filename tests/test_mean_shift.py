@@ -10,9 +10,14 @@ from brute_force import clusters, log_density, random_bandwidth, wide
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn import cluster, datasets, metrics
+from stand_in import stand_in
 
 import torchdensity as td
+from torchdensity._kernels.formulas import GAUSSIAN
+from torchdensity._model.bandwidth import Bandwidth
 from torchdensity.functional import mean_shift
+from torchdensity.modes.climbing import climb
+from torchdensity.modes.landscape import Landscape
 
 
 def brute_force_step(points, data, bandwidth, weights=None):
@@ -308,3 +313,16 @@ def test_exports_with_any_number_of_queries():
     program = torch.export.export(model, (torch.randn(4, 2),), dynamic_shapes=rows).module()
     expected = torch.tensor([[0, 0.5], [9, 9], [0, 0.5]])
     torch.testing.assert_close(program(torch.tensor([[1.0, 1], [8, 8], [0, 3]])), expected)
+
+
+def test_a_device_takes_few_launches_a_step_and_is_read_once_in_eight():
+    with stand_in("xpu") as mode:
+        data = (torch.arange(60.0)[:, None].sqrt() * 20).to(mode.device)
+        landscape = Landscape(data, Bandwidth.of(data.new_ones(()) * 8), GAUSSIAN)
+        with mode.counting() as costs:
+            assert climb(landscape, data, 48).iterations == 48
+    launches, stalls = (
+        sum("modes/" in cost for cost in kind) for kind in (costs.launches, costs.stalls)
+    )
+    # The kernel sum's own launches come on top.
+    assert launches <= 6 * 48 and stalls < 48 / 8

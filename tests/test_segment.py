@@ -10,7 +10,7 @@ from sklearn import datasets, metrics
 
 import torchdensity as td
 from torchdensity._engine.dispatch import named_backend
-from torchdensity.functional._segment import segment
+from torchdensity.functional import segment
 
 
 @pytest.fixture(params=["torch", "numba"])

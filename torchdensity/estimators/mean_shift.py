@@ -13,8 +13,9 @@ from torchdensity._model.space import SPHERE, read_space
 from torchdensity._model.sphere import to_degrees
 from torchdensity._runtime.arguments import check_choice, check_count
 from torchdensity._runtime.progress import ConvergenceWarning
+from torchdensity._runtime.tables import by_label, per_column
 from torchdensity._runtime.tensors import as_float_tensor, cast
-from torchdensity.estimators.base import fitting, like_input
+from torchdensity.estimators.base import column_labels, fitting, like_input
 from torchdensity.estimators.kernel_base import KernelModel
 from torchdensity.estimators.mean_shift_base import MeanShiftBase
 from torchdensity.modes.choosing import choose_bandwidth, landscape_of, resolved_bandwidth
@@ -124,8 +125,9 @@ class MeanShift(MeanShiftBase):
                 "period": self.period_,
                 "degrees": self._in_degrees,
             }
-        for name in ("seeds", "bandwidth"):
-            if (ordered := self._by_name(parameters[name], name)) is not parameters[name]:
+        for name, match in (("seeds", by_label), ("bandwidth", per_column)):
+            ordered = match(parameters[name], column_labels(vars(self)), name)
+            if ordered is not parameters[name]:
                 parameters[name] = as_float_tensor(ordered, name)
         return parameters
 

@@ -10,7 +10,7 @@ from torchdensity._kernels.lookup import KernelLike, find_kernel
 from torchdensity._model.folded import check_supported
 from torchdensity._model.space import SPHERE, read_space
 from torchdensity._runtime.arguments import check_count
-from torchdensity._runtime.tables import by_label, positions
+from torchdensity._runtime.tables import by_label, per_column, positions
 from torchdensity._runtime.tensors import as_float_tensor, check_points
 from torchdensity._selection.request import Request
 from torchdensity._selection.selection import kernel_ratio
@@ -89,7 +89,7 @@ class MeanShiftBase(Estimator):
         elif bandwidth is None:
             bandwidth = "auto"
         elif not isinstance(bandwidth, float | int | str):
-            bandwidth = by_label(bandwidth, column_labels(facts), "bandwidth")
+            bandwidth = per_column(bandwidth, column_labels(facts), "bandwidth")
         space = read_space(bounds, period, data.shape[1])
         if facts["_spherical"]:
             if space.axes or kind not in (None, "scalar"):

@@ -6,8 +6,9 @@ from torch import Tensor
 
 from torchdensity._kernels.lookup import KernelLike
 from torchdensity._model.mixture import batched_mixture
-from torchdensity._runtime.arguments import check_count, per_point, point_sets
+from torchdensity._runtime.arguments import ARRAYS, check_count, per_point, point_sets
 from torchdensity._runtime.masks import fill_masked, masked_weights, read_mask, without_padding
+from torchdensity._runtime.tables import labels_of, per_column
 from torchdensity.modes.landscape import climbable_kernel
 from torchdensity.modes.stepping import take_steps
 
@@ -34,6 +35,8 @@ def mean_shift(
     >>> mean_shift(torch.tensor([[0.5]]), torch.tensor([[0.0], [0.2], [5.0]]), 1.0, "flat")
     tensor([[0.1000]])
     """
+    if not isinstance(data, ARRAYS):
+        bandwidth = per_column(bandwidth, labels_of(data), "bandwidth")
     seeds, data = point_sets(seeds, data, ("seeds", "data"))
     mask, query_mask = read_mask(mask, data), read_mask(query_mask, seeds, "query_mask")
     seeds, data = without_padding(seeds, query_mask), without_padding(data, mask)

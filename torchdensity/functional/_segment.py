@@ -107,7 +107,7 @@ def segment(
         min_size: a region of fewer pixels joins the neighbour nearest to it in mean colour.
         channel_axis: 0 for a (C, H, W) image.
         mask: (H, W), True for real pixels. The others may hold anything, and are labelled -1.
-        share_paths: if False, every pixel climbs all the way, which takes about 50 times as long.
+        share_paths: if False, every pixel climbs all the way, which takes about 100 times as long.
         progress: show a progress bar.
 
     >>> segment([[0, 2, 90, 91], [1, 0, 92, 90]], 14, 9, min_size=1).tolist()

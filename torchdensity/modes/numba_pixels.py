@@ -7,6 +7,7 @@ which is the derivative of the kernel-weighted mean.
 
 import functools
 import math
+import queue
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -192,17 +193,25 @@ def climb_pixels(
         for left in range(0, width, _TILE)
     ]
 
+    # Touching fresh memory is slow, so a finished tile hands its largest block on.
+    spare: queue.SimpleQueue[np.ndarray] = queue.SimpleQueue()
+
     def run(first: int, last: int) -> None:
+        try:
+            models = spare.get_nowait()
+        except queue.Empty:
+            models = np.empty(_MODEL_SLOTS * _MODELS_IN_A_SLOT * _MODEL)
         for box in boxes[first:last]:
             memory = _Memory(
                 *np.zeros((2, channels + 2)),
                 np.zeros(_PATH_SLOTS, np.int64),
                 np.zeros(_PATH_SLOTS, np.int32),
-                np.empty(_MODEL_SLOTS * _MODELS_IN_A_SLOT * _MODEL),
+                models,
                 np.zeros(_MODEL_SLOTS, np.int32),
             )
             _climb_tile(picture, box, limit, share, new_window(picture), memory, ends)
             done((box[1] - box[0]) * (box[3] - box[2]))
+        spare.put(models)
 
     run_in_chunks(run, len(boxes), height * width * (picture.reach + 8) ** 2 * channels * 4e-10)
     return torch.from_numpy(ends).reshape(height, width, -1)[..., : colours.shape[2]]
