@@ -51,7 +51,7 @@ def climb(
 ) -> Climb:
     """Plain mean shift. ``done`` hears how many more have stopped; ``path`` gets every step's ends."""
     if path is None and (loops := _whole_climbs(landscape, len(seeds))):
-        return loops.climb(landscape, seeds, limit)  # type: ignore[no-any-return]
+        return loops.climb(landscape, seeds, limit)
     ends, strength = seeds.clone(), seeds.new_empty(len(seeds), dtype=landscape.wide)
     settled = torch.zeros_like(strength, dtype=torch.bool)
     active, here, taken = torch.arange(len(seeds), device=seeds.device), seeds, 0
@@ -81,7 +81,7 @@ def polish(landscape: Landscape, candidates: Tensor) -> Climb:
     """From wide points where mean shift stalled to true maxima; see ``polishing``."""
     here = landscape.moved(candidates, nudge(candidates.shape[1]).to(candidates))
     if loops := _whole_climbs(landscape, len(here)):
-        return loops.polish(landscape, here)  # type: ignore[no-any-return]
+        return loops.polish(landscape, here)
     shift = landscape.shift(here, precise=True)
     gradient, height = shift.step, shift.strength
     tolerance = max(POLISH_TOLERANCE, 100 * torch.finfo(here.dtype).eps)

@@ -28,7 +28,7 @@ def closest(points: Tensor, centres: Tensor) -> tuple[Tensor, Tensor]:
     """Each point's distance to the nearest of the centres, and which that is."""
     few = points.numel() * len(centres) < _FEW_TERMS and points.dtype == torch.float64
     if few and (backend := choose_backend("modes.{}_small", points, 0)).name == "numba":
-        return backend.loops.closest(points, centres)  # type: ignore[no-any-return]
+        return backend.loops.closest(points, centres)
     distances, rows = Index(centres[None], checked=True).nearest(points, 1)
     return distances[:, 0], rows[:, 0]
 
@@ -37,7 +37,7 @@ def components(count: int, one: Tensor, other: Tensor) -> Tensor:
     """Each node's component, given links (L,) between nodes. They are numbered by first node."""
     like = one.new_empty(0, dtype=torch.float32)
     loops = choose_backend("modes.{}_graph", like, 200 * len(one)).loops
-    return loops.components(count, one, other)  # type: ignore[no-any-return]
+    return loops.components(count, one, other)
 
 
 def first_of_each(labels: Tensor) -> Tensor:
@@ -50,7 +50,7 @@ def suppress(points: Tensor, radius: float) -> Tensor:
     """Going down the rows, keep each that no kept row lies within ``radius`` of; returns their numbers."""
     leaders = choose_backend("modes.{}_small", points, 0).loops.leaders
     if 0 < len(points) <= _BLOCK:
-        return leaders(points, radius)  # type: ignore[no-any-return]
+        return leaders(points, radius)
     remaining, kept = torch.arange(len(points), device=points.device), []
     while len(remaining):
         block, remaining = remaining[:_BLOCK], remaining[_BLOCK:]

@@ -203,7 +203,8 @@ def climb_pixels(
             models = np.empty(_MODEL_SLOTS * _MODELS_IN_A_SLOT * _MODEL)
         for box in boxes[first:last]:
             memory = _Memory(
-                *np.zeros((2, channels + 2)),
+                np.zeros(channels + 2),
+                np.zeros(channels + 2),
                 np.zeros(_PATH_SLOTS, np.int64),
                 np.zeros(_PATH_SLOTS, np.int32),
                 models,
