@@ -137,6 +137,15 @@ def test_neighbours_are_exact_with_the_schedule_in_chunks(monkeypatch):
     assert torch.equal(rows[::9], expected.indices)
 
 
+def test_means_are_exact_with_the_schedule_in_chunks(monkeypatch):
+    monkeypatch.setattr("torchdensity._engine.tiles._MOST_VISITS", 70)
+    query, data = torch.randn(4200, 2), torch.randn(4100, 2)
+    with td.use_backend("torch"):
+        means = F.kernel_mean(query, data, data.sin(), 0.1)
+    shares = (-50 * torch.cdist(query[::9].double(), data.double()).square()).softmax(1)
+    torch.testing.assert_close(means[::9], shares.float() @ data.sin(), atol=1e-4, rtol=0)
+
+
 def no_compiler(*_):
     raise RuntimeError("Failed to find C compiler.\nPlease specify via CC.")
 

@@ -4,8 +4,11 @@ Each compilation takes a second or two, so this is a covering set: every loop on
 every card what is particular to it.
 """
 
+import itertools
+
 import pytest
 import torch
+from brute_force import KERNELS
 from stand_in import stand_in
 
 import torchdensity as td
@@ -18,13 +21,18 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the kernels r
 AMD, DOUBLE = "gfx90a", torch.float64
 SUMS = [
     (75, {"dim": 64}),
-    (75, {"dim": 2, "kernel": "cosine", "moments": Moments.SECOND}),
+    *(
+        (architecture, {"dim": 2, "kernel": kernel, "moments": Moments.SECOND})
+        for architecture, kernel in zip(itertools.cycle((75, 80, 86, 90, 100, AMD)), KERNELS)
+    ),
+    (80, {"dim": 16, "moments": Moments.SECOND, "scheduled": True}),
+    (90, {"dim": 64, "scheduled": True}),
     (80, {"dim": 200, "dtype": DOUBLE, "moments": Moments.FIRST}),
     (80, {"dim": 8, "kernel": "logistic", "moments": Moments.RADIAL, "extras": True}),
     (86, {"dim": 64, "scheduled": True}),
     (90, {"dim": 200, "moments": Moments.SECOND, "extras": True}),
     (90, {"dim": 64, "kernel": "parzen", "scheduled": True}),
-    (100, {"dim": 9}),
+    (100, {"dim": 9, "scheduled": True}),
     (100, {"dim": 64}),
     (100, {"dim": 24, "moments": Moments.FIRST}),
     (AMD, {"dim": 3, "scheduled": True}),

@@ -137,7 +137,7 @@ def unsort(values: Tensor, order: Tensor) -> Tensor:
     return torch.empty_like(values).scatter_(1, order[..., None].expand_as(values), values)
 
 
-def make_schedule(
+def _schedule(
     problem: Problem, queries: Tiled, points: Tiled, rows: int, columns: int
 ) -> Schedule:
     kernel = problem.kernel
@@ -166,6 +166,18 @@ def _in_chunks(queries: Tiled, points: Tiled, tile: int) -> Iterator[Tiled]:
         yield Tiled(queries.cloud[:, rows], queries.order[:, rows], *bounds)
 
 
+def make_schedule(
+    problem: Problem, queries: Tiled, points: Tiled, rows: int, columns: int
+) -> Schedule:
+    """For all the queries at once, at 12 or 16 bytes a visit."""
+    chunks = _in_chunks(queries, points, rows)
+    first, *rest = (_schedule(problem, some, points, rows, columns) for some in chunks)
+    if not rest:
+        return first
+    order = torch.cat([part.order for part in (first, *rest)], 1)
+    return Schedule(rows, columns, order, torch.cat([part.remaining for part in (first, *rest)], 1))
+
+
 def _joined(parts: list[Tensor], order: Tensor) -> Tensor:
     return unsort(parts[0] if len(parts) == 1 else torch.cat(parts, 1), order)
 
@@ -192,7 +204,7 @@ def with_pruning(
     for some in _in_chunks(queries, tiled, shape.queries):
         ordered = dataclasses.replace(problem, queries=some.cloud, points=tiled.cloud)
         parts.append(
-            scheduled(ordered, make_schedule(problem, some, tiled, shape.queries, columns))
+            scheduled(ordered, _schedule(problem, some, tiled, shape.queries, columns))
         )
     return _joined(parts, queries.order)
 
