@@ -80,6 +80,8 @@ class _Operations(TorchDispatchMode):
                 _send(tensor)
         elif not owner.calling:
             return result
+        if name in ("median", "nanmedian") and isinstance(result, tuple):
+            raise RuntimeError(f"CUDA has no deterministic {name} along an axis; use median_along")
         indices = _tensors(args[1]) if name in ("index", "index_put", "index_put_") else ()
         filling = name != "index" and len(indices) == 1 and args[2].numel() == 1
         if name in _READS or (any(i.dtype == torch.bool for i in indices) and not filling):

@@ -15,6 +15,7 @@ from stand_in import stand_in
 
 import torchdensity as td
 from torchdensity import functional as F
+from torchdensity._runtime.medians import median_along
 from torchdensity.distributed import ShardedKernelDensity, ShardedNeighbors
 
 WALLS = [(-9, None), (-9, 20)]
@@ -99,6 +100,7 @@ def test_the_stand_in_objects_as_a_device_would():
             lambda: x + torch.ones(3),
             x.detach().numpy,
             x.double,
+            lambda: x.median(0),
             lambda: torch.ones(3)[x > 0],
         ):
             with pytest.raises((RuntimeError, TypeError)):
@@ -108,6 +110,15 @@ def test_the_stand_in_objects_as_a_device_would():
         (x * x)[:2].sum().backward()
         assert (len(costs.launches), len(costs.stalls), x.grad.device) == (2, 1, mode.device)
         assert x.cpu().is_cpu and x.grad.tolist() == [2, 2, 0]
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_medians_there_are_torchs_own(away, axis):
+    values = torch.randn(6, 5)
+    values[2, 3] = math.nan
+    with away() as mode:
+        found = median_along(values.to(mode.device), axis).cpu()
+    torch.testing.assert_close(found, values.median(axis).values, equal_nan=True)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -224,7 +224,7 @@ class _Direct(torch.autograd.Function):
         return found.value
 
     @staticmethod
-    def backward(ctx: _Context, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: _Context, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (query, data, metric), needed, call = ctx.saved_tensors, ctx.needs_input_grad[1:], ctx.call
         if not (torch.is_grad_enabled() or in_func_transform()):
             given = as_array(upstream) if upstream.is_cpu else upstream

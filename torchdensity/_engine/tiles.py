@@ -137,9 +137,7 @@ def unsort(values: Tensor, order: Tensor) -> Tensor:
     return torch.empty_like(values).scatter_(1, order[..., None].expand_as(values), values)
 
 
-def _schedule(
-    problem: Problem, queries: Tiled, points: Tiled, rows: int, columns: int
-) -> Schedule:
+def _schedule(problem: Problem, queries: Tiled, points: Tiled, rows: int, columns: int) -> Schedule:
     kernel = problem.kernel
     gap2, apart = tile_gaps(queries, points, problem.scale, kernel.max_norm)
     for tiled, tile, axis in ((queries, rows, 2), (points, columns, 1)):
@@ -203,9 +201,7 @@ def with_pruning(
     parts = []
     for some in _in_chunks(queries, tiled, shape.queries):
         ordered = dataclasses.replace(problem, queries=some.cloud, points=tiled.cloud)
-        parts.append(
-            scheduled(ordered, _schedule(problem, some, tiled, shape.queries, columns))
-        )
+        parts.append(scheduled(ordered, _schedule(problem, some, tiled, shape.queries, columns)))
     return _joined(parts, queries.order)
 
 

@@ -17,6 +17,7 @@ from torchdensity._engine.local.shapes import (
     Shapes,
     centred_rows,
 )
+from torchdensity._runtime.medians import median_along
 from torchdensity._runtime.tensors import cast, widest_float
 
 # Up to here a matrix for each kernel is the quicker form, and its memory is bearable.
@@ -247,7 +248,7 @@ class LowRankCovariances(LocalCovariances):
         base, floor, (_, dim) = _wide(self.base), _wide(self.floor), self.shape
         sample = self.anchors[:: 1 + len(self.anchors) // 256].detach()
         frame = Frame(
-            _wide(sample).median(0).values, 1 / base if base.ndim == 1 else _inverse(base)
+            median_along(_wide(sample), 0), 1 / base if base.ndim == 1 else _inverse(base)
         )
         anchors = frame.enter(self.anchors)
         identity = torch.eye(self.neighbours.shape[1], dtype=base.dtype, device=base.device)

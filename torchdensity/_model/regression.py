@@ -10,6 +10,7 @@ from torchdensity._engine.mean_job import Terms
 from torchdensity._engine.mean_passes import Kept
 from torchdensity._model.categories import Rows
 from torchdensity._model.smoothing import row_numbers
+from torchdensity._runtime.medians import median_along
 from torchdensity._runtime.tensors import cast
 
 # A query this many bandwidths outside the data is answered as if it were no farther: its weights
@@ -109,12 +110,12 @@ def check_moments(count: int, dim: int, outputs: int, degree: int) -> None:
 
 
 def design_for(numbers: Tensor, targets: Tensor, degree: int) -> Design:
-    level = targets.detach().median(0).values
+    level = median_along(targets.detach(), 0)
     y = targets - level
     if degree == 0:
         return Design(y, level)
     dim, x = numbers.shape[1], numbers.detach()
-    origin, extent = x.median(0).values, x.amax(0) - x.amin(0)
+    origin, extent = median_along(x, 0), x.amax(0) - x.amin(0)
     extent = extent.masked_fill(extent == 0, 1.0)
     z = (numbers - origin) / extent
     left, right = torch.triu_indices(dim, dim, device=z.device)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torchdensity._engine.problem import TOLERANCE, safe_range
 from torchdensity._model.bandwidth import Bandwidth
+from torchdensity._runtime.medians import median_along
 from torchdensity._runtime.tensors import cast
 from torchdensity._runtime.upstream import is_transformed
 
@@ -30,7 +31,7 @@ class OwnAxes:
     def __init__(self, data: Tensor, bandwidth: Bandwidth) -> None:
         self.bandwidth, self.data, self.widths = bandwidth, data, bandwidth.factor
         if bandwidth.is_matrix:
-            self.centre = data.detach().median(1, keepdim=True).values.to(bandwidth.factor)
+            self.centre = median_along(data.detach(), 1, keepdim=True).to(bandwidth.factor)
             self.data, self.widths = (
                 bandwidth.whiten(data - self.centre),
                 data.new_ones(len(data), 1),

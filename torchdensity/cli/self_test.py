@@ -67,7 +67,7 @@ def _tiled_sum(query: Tensor, data: Tensor, kernel: str = "gaussian", width: flo
     widths = data.new_full((1, 1), width, dtype=widest_float(data.device))
     operands = Operands(query[None], data[None], widths)
     call = LogSum(kernel, wanted=operands.wanted, backend=forced_backend())
-    return Rule.apply(call, *operands)[0][0]  # type: ignore[no-any-return,no-untyped-call]
+    return Rule.apply(call, *operands)[0][0]
 
 
 def _on_the_edge(query: Tensor, data: Tensor) -> Tensor:

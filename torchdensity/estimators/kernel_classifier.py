@@ -17,6 +17,7 @@ from torchdensity._model.categories import CategoryKernel, Columns, Rows
 from torchdensity._model.classes import ClassDensities
 from torchdensity._model.smoothing import log_posterior
 from torchdensity._runtime.arguments import check_choice, nan_if_no_such_row
+from torchdensity._runtime.medians import median_along
 from torchdensity._runtime.tables import per_column
 from torchdensity._runtime.tensors import cast, widest_float
 from torchdensity._selection.prediction.classes import ClassChoice, choose_classes, class_penalties
@@ -275,7 +276,7 @@ def _class_by_class(request: Request, labels: dict[str, Any]) -> Tensor:
     pooled = functools.cache(lambda: select_bandwidth(request))
     for label, rows in zip(labels["_classes"], groups, strict=True):
         own = data[rows]
-        if len(own) and (own == own.median(0).values).all(1).sum() <= _MOSTLY_EQUAL * len(own):
+        if len(own) and (own == median_along(own, 0)).all(1).sum() <= _MOSTLY_EQUAL * len(own):
             own_weights = None if weights is None else weights[rows]
             selection = select_bandwidth(
                 dataclasses.replace(request, data=own, weights=own_weights)

@@ -11,11 +11,14 @@ from torchdensity._engine.tiles import Schedule, TileShape, search_with_pruning
 from torchdensity._engine.torch.distances import TilePairs, tile_limits
 
 _PRUNING = TileShape(queries=256, points=128, min_queries=1024, min_pairs=2**24)
+_POINTS_WORTH_A_STALL = 2**16
 Best = tuple[Tensor, Tensor]
 
 
 def nearest(search: Search, order: float = 2.0) -> Best:
-    if order != 2:
+    # Pruning reads the host for each tile of queries, which an accelerator repays only on many points.
+    prunable = search.scale.is_cpu or search.points.coords.shape[1] >= _POINTS_WORTH_A_STALL
+    if order != 2 or not prunable:
         return _dense_search(search, order)
     return search_with_pruning(search, _PRUNING, _dense_search, _scheduled_search)
 
