@@ -5,6 +5,7 @@ import math
 from types import SimpleNamespace
 
 import pytest
+import test_devices
 import torch
 from stand_in import stand_in
 
@@ -141,3 +142,10 @@ def test_second_derivatives(gpu):
     with gpu() as mode:
         found = curvature(kde_log_prob, *(x.to(mode.device) for x in inputs))
     torch.testing.assert_close(found, curvature(plainly, *inputs))
+
+
+@pytest.mark.filterwarnings("error:Triton failed")
+@pytest.mark.parametrize("name", [name for name in test_devices.FUNCTIONS if name != "segment"])
+def test_every_function_gives_triton_only_what_it_can_take(gpu, name):
+    with td.use_backend(None):
+        test_devices.test_a_function_and_its_gradient(name, gpu)
