@@ -38,4 +38,14 @@ nav:
       - migrating.md
   - Look-up: [api.md, reference.md, architecture.md]
   - Performance:
-      - performance/index.md
+      - performance.md
+      - performance/quality.md
+      - performance/large.md
+      - performance/prediction.md
+      - performance/neighbors.md
+      - performance/clustering.md
+      - performance/training.md
+      - performance/histograms.md
+      - performance/command.md
+      - performance/pictures.md
+      - performance/gpu.md

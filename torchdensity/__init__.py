@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from torchdensity._runtime.on_load import define_operators_for_loading
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from torchdensity import distributed as distributed
