@@ -25,8 +25,8 @@ from torchdensity._selection.prediction.holding_out import Sample, best_multiple
 _ROWS_WORK, _PAIRS_WORK = 2e6, 3e8
 _FEWEST_ROWS, _ROWS_PER_CLASS, _MOST_ROWS = 5000, 10, 30_000
 _MOST_OWN_WIDTHS, _MOST_MATRIX_AXES = 64, 512
-# One row's log loss counts as no more than this, so that a wrong label cannot blur every kernel.
-_WORST_LOSS = 30.0
+# Beyond so many nats, a row's certainty is charged by its logarithm.
+_CERTAIN = 30.0
 _FEWEST_FOR_NOISE = 100
 
 
@@ -51,14 +51,15 @@ def _scores(log_joint: Tensor, labels: Tensor, doubt: float) -> Tensor:
     """Log probabilities of the true classes.
 
     A share ``doubt`` of each row counts for the other classes, so that classes which never overlap
-    in the sample do not drive the widths to zero.
+    in the sample do not drive the widths to zero. Both terms are held back, the first a nat below the
+    label noise, so that neither a wrong label nor a lone row in a long tail can blur every kernel.
     """
     logs, own = log_joint.clamp_min(-1e30).log_softmax(-1), labels[..., None]
     right = logs.gather(-1, own)[..., 0]
-    wrong = logs.scatter(-1, own, -math.inf).logsumexp(-1).clamp_min(-1e4)
-    return (1 - doubt) * torch.logaddexp(
-        right, torch.full_like(right, -_WORST_LOSS)
-    ) + doubt * wrong
+    floor = torch.full_like(right, math.log(2 * doubt / logs.shape[-1]) - 1)
+    wrong = logs.scatter(-1, own, -math.inf).logsumexp(-1).clamp_min(-1e12)
+    certainty = _CERTAIN * torch.log1p(-wrong / _CERTAIN)
+    return (1 - doubt) * torch.logaddexp(right, floor) - doubt * certainty
 
 
 class _Judge:
