@@ -13,6 +13,8 @@ from torchdensity.estimators.link import LINK, Link
 from torchdensity.estimators.settings import NotFittedError, Settings
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
+# A cast must leave a column's typical deviation at least this many of the new type's steps.
+_FEWEST_STEPS = 4
 with torch.inference_mode(False):
     _UNPLACED = torch.empty(0, dtype=torch.float32, device="cpu")
 
@@ -50,6 +52,17 @@ def _in_range(tensor: Tensor, dtype: torch.dtype) -> bool:
         return True
     largest, limits = float(tensor.nan_to_num(0, 0, 0).abs().max()), torch.finfo(dtype)
     return largest == 0 or limits.tiny <= largest <= limits.max
+
+
+def _keeps_spread(tensor: Tensor, dtype: torch.dtype) -> bool:
+    """Whether the float type's steps are fine beside each column's spread, as is not so for timestamps."""
+    if tensor.is_meta or tensor.numel() == 0:
+        return True
+    centre, limits = tensor.median(0).values, torch.finfo(dtype)
+    offsets = (tensor - centre).abs()
+    # NaN for a constant column, which passes.
+    spread = offsets.masked_fill(offsets == 0, torch.nan).nanmedian(0).values
+    return not (spread < _FEWEST_STEPS * limits.eps * centre.abs().clamp_min(limits.tiny)).any()
 
 
 def on_device(tensor: Tensor, device: torch.device, name: str) -> Tensor:
@@ -179,7 +192,7 @@ class Fitted(Settings):
         return False
 
     def _may_round(self, name: str, tensor: Tensor, dtype: torch.dtype) -> bool:
-        return name in self._rounded and _in_range(tensor, dtype)
+        return name in self._rounded and _in_range(tensor, dtype) and _keeps_spread(tensor, dtype)
 
     @fitting
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -192,7 +205,7 @@ class Fitted(Settings):
             if dtype == tensor.dtype:
                 return fn(tensor)
             widens = dtype.itemsize > tensor.itemsize
-            rounds = self._may_round(path.partition(".")[0], tensor, dtype)
+            rounds = not widens and self._may_round(path.partition(".")[0], tensor, dtype)
             return (
                 fn(tensor)
                 if tensor.is_floating_point() and (widens or rounds)
