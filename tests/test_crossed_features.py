@@ -1,5 +1,8 @@
 """Features used together, on awkward data."""
 
+import pickle
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -44,3 +47,32 @@ def test_a_cast_does_not_collapse_a_column(change, dtype):
 def test_a_cast_rounds_ordinary_and_constant_columns():
     X = np.column_stack([wave(60, 0)[0], np.full(60, 1000.0), np.arange(60) % 7 == 0])
     assert td.KernelDensity(1.0).fit(X).half().data_.dtype == torch.float16
+
+
+NORMAL_PAIR = -np.log(2 * np.pi) - 1  # the mean log density of two standard normal columns
+
+
+@pytest.mark.parametrize("first", [1, 100])
+def test_a_stream_notices_that_a_constant_column_has_begun_to_vary(first):
+    x = wave(1000, 1)[0]
+    with pytest.warns(td.DegenerateDataWarning):
+        kde = td.KernelDensity().fit(x[:200] * [1, 0])
+    with warnings.catch_warnings(action="ignore"):
+        kde.partial_fit(x[200 : 200 + first]).partial_fit(x[200 + first : 350])
+    assert kde.score_samples(x[350:]).mean() > NORMAL_PAIR + np.log(150 / 350) - 1
+
+
+@pytest.mark.parametrize("max_rows", [None, 200])
+def test_a_stream_that_moves_is_followed(max_rows):
+    x = wave(1000, 2)[0]
+    kde = td.KernelDensity(max_rows=max_rows).fit(np.exp(2 * x[:200]))
+    kde = pickle.loads(pickle.dumps(kde)).partial_fit(x[200:350] - 500)
+    share = 150 / len(kde.data_)
+    assert kde.score_samples(x[350:] - 500).mean() > NORMAL_PAIR + np.log(share) - 1.5
+
+
+@pytest.mark.parametrize("unit", [1e-200, 1e200])
+def test_a_classifier_works_where_variances_overflow(unit):
+    x = wave(200, 3)[0] @ [[1, 1], [0, 0.3]]
+    labels = x[:, 0] > x[:, 1]
+    assert td.KernelDensityClassifier().fit(x * unit, labels).score(x * unit, labels) > 0.85

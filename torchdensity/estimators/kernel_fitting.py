@@ -21,6 +21,7 @@ from torchdensity.estimators.guarded_loss import LeaveOneOutLoss
 from torchdensity.estimators.kernel_categories import cross_fitted_scores, resolve_with_categories
 from torchdensity.estimators.kernel_choice import Learned, Resolved, is_auto, resolve, warped
 from torchdensity.estimators.kernel_rows import Rows, group_numbers, read_rows
+from torchdensity.estimators.schedule import advanced, new_schedule
 
 
 def derived_state(resolved: Resolved) -> dict[str, object]:
@@ -104,7 +105,7 @@ class KernelEstimator(LeaveOneOutLoss):
             request.data.device,
             _rule=request.bandwidth if isinstance(request.bandwidth, str) else None,
             _choice=choice and {"facts": choice[0], "tensors": choice[1]},
-            _schedule={"settings": self._settings(request), "rows_left": len(request.data)},
+            _schedule=new_schedule(self._settings(request), request.data, choice is not None),
             **derived_state(resolved),
             **state,
         )
@@ -170,7 +171,8 @@ class KernelEstimator(LeaveOneOutLoss):
         """Append rows, dropping the oldest past ``max_rows``.
 
         A named rule then sees all the rows. "auto" chooses again once as many rows have been added
-        as it last chose on. A trainable bandwidth keeps its value, as does "loo" under ``max_rows``.
+        as it last chose on, or sooner if they leave those rows' range. A trainable bandwidth keeps
+        its value, as does "loo" under ``max_rows``.
         """
         if not self.__sklearn_is_fitted__():
             return self.fit(X, y, sample_weight, sample_scale, counts=counts, groups=groups)
@@ -181,12 +183,13 @@ class KernelEstimator(LeaveOneOutLoss):
         if new.masses is not None and not new.masses.any():
             self._with_weight(rows)
         request, state = self._asked(rows, len(data), facts)
-        schedule, rule = self._schedule, request.bandwidth
-        unchanged = self._same_settings(request)
-        left = 0 if schedule is None else schedule["rows_left"] - len(data)
+        rule, unchanged, schedule = request.bandwidth, self._same_settings(request), None
+        if unchanged and self._schedule is not None:
+            schedule = advanced(self._schedule, request.data[-len(data) :])
+        due = schedule is None or (is_auto(rule) and schedule["rows_left"] <= 0)
         if self.reference_factor is not None:
             self._carry_over(request, state)
-        elif not unchanged or not isinstance(rule, str) or (is_auto(rule) and left <= 0):
+        elif due or not isinstance(rule, str):
             self._choose(request, state, self._recall("spread") if limit is None else None)
         elif is_auto(rule) or limit is not None:
             learned = self._learned() if rule in ("auto", "loo") else None
@@ -194,7 +197,7 @@ class KernelEstimator(LeaveOneOutLoss):
             given |= {"_penalties": self._penalties}
             self._commit(
                 data.device,
-                _schedule={"settings": self._settings(request), "rows_left": left},
+                _schedule=schedule,
                 _pending=lambda: derived_state(resolve(request, learned)),
                 **state | given,
             )

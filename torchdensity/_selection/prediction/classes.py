@@ -160,10 +160,16 @@ class _Judge:
         return self.better(model, self.tuned(model.frame, as_array(trial.cpu()), model.axes, True))
 
 
-def _kinds(kind: str | None, count: int, dim: int) -> list[str]:
+def _kinds(kind: str | None, count: int, units: Tensor) -> list[str]:
+    # A matrix holds squared widths, which may be a million times the units or their millionth.
+    dim, limits = len(units), torch.finfo(units.dtype)
+    squares_fit = bool((units.log().abs() < math.log(limits.max) / 2 - math.log(1e6)).all())
+    if kind == "full" and not squares_fit:
+        raise ValueError("the variance of X is beyond what a matrix can hold; rescale X")
     if kind is not None or dim == 1:
         return [kind or "diagonal"]
-    return ["diagonal", "scalar"] + ["full"] * (dim <= min(_MOST_MATRIX_AXES, count / 5))
+    may_turn = squares_fit and dim <= min(_MOST_MATRIX_AXES, count / 5)
+    return ["diagonal", "scalar"] + ["full"] * may_turn
 
 
 def choose_classes(sample: Sample, classes: int, kind: str | None, kernel: str) -> ClassChoice:
@@ -178,7 +184,7 @@ def choose_classes(sample: Sample, classes: int, kind: str | None, kernel: str) 
     labels = sample.targets[:, 0].long()
     sizes = class_sums(torch.ones_like(labels), labels, classes)
     held, shares = sample.held_out(sample.usual & (sizes[labels] > 1), _PAIRS_WORK)
-    kinds = _kinds(kind, len(labels), dim)
+    kinds = _kinds(kind, len(labels), sample.units)
     if len(held) < 4 or (sizes > 0).sum() < 2:
         frame, axes = frame_for(kinds[0], sample, labels, Folds.none(labels, classes)), 1
         settings = centre.new_tensor(np.append(sample.rule_widths()[dim - 1 :], [0, 0]))
