@@ -76,3 +76,11 @@ def test_a_classifier_works_where_variances_overflow(unit):
     x = wave(200, 3)[0] @ [[1, 1], [0, 0.3]]
     labels = x[:, 0] > x[:, 1]
     assert td.KernelDensityClassifier().fit(x * unit, labels).score(x * unit, labels) > 0.85
+
+
+def test_a_stream_notices_rows_that_were_edited_in_place():
+    x = wave(1000, 4)[0]
+    kde = td.KernelDensity().fit(x[:200]).partial_fit(x[200:205])
+    kde.data_.mul_(100)
+    kde.partial_fit(100 * x[205:210])
+    assert kde.score_samples(100 * x[210:]).mean() > NORMAL_PAIR - 2 * np.log(100) - 0.15

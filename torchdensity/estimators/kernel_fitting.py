@@ -12,6 +12,7 @@ from torchdensity._model.categories import Columns
 from torchdensity._model.parts import Parts
 from torchdensity._runtime.arguments import check_count, check_rtol
 from torchdensity._runtime.tensors import cast
+from torchdensity._runtime.upstream import revision
 from torchdensity._selection import auto
 from torchdensity._selection.request import Request
 from torchdensity._selection.rules import Selection
@@ -110,6 +111,7 @@ class KernelEstimator(LeaveOneOutLoss):
             **state,
         )
         self._start_training_from()
+        self._cache["revision"] = revision(self.data_)
         if resolved.selection.spread is not None:
             self._remember("spread", (resolved.selection.spread, len(request.data)))
 
@@ -179,6 +181,7 @@ class KernelEstimator(LeaveOneOutLoss):
         data, facts = self._training_points(X, appending=True)
         new = read_rows(data, sample_weight, sample_scale, counts, groups, False)
         appender, limit = self._cache.get("appender") or Appender(), self._limit()
+        edited = self._cache.get("revision", stamp := revision(self.data_)) != stamp
         rows = self._rows().extended(new, appender, limit)
         if new.masses is not None and not new.masses.any():
             self._with_weight(rows)
@@ -186,7 +189,7 @@ class KernelEstimator(LeaveOneOutLoss):
         rule, unchanged, schedule = request.bandwidth, self._same_settings(request), None
         if unchanged and self._schedule is not None:
             schedule = advanced(self._schedule, request.data[-len(data) :])
-        due = schedule is None or (is_auto(rule) and schedule["rows_left"] <= 0)
+        due = schedule is None or (is_auto(rule) and (edited or schedule["rows_left"] <= 0))
         if self.reference_factor is not None:
             self._carry_over(request, state)
         elif due or not isinstance(rule, str):
@@ -203,7 +206,7 @@ class KernelEstimator(LeaveOneOutLoss):
             )
         else:
             self._choose(request, state, self._recall("spread"))
-        self._cache["appender"] = appender
+        self._cache.update(appender=appender, revision=revision(self.data_))
         return self
 
     def _carry_over(self, request: Request, state: dict[str, Any]) -> None:
