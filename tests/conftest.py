@@ -65,14 +65,11 @@ def _quick_interpreter():
 @pytest.fixture(autouse=not INTERPRETED, scope="session")
 def _usual_loops():
     """Small calls take the compiled loops once they exist, so make that the same in every run."""
-    for module, variant in (
-        ("sum", ("gaussian",)),
-        ("nearest", ()),
-        ("direct", ()),
-        ("mean", ("gaussian",)),
-        ("mean_direct", ()),
-    ):
-        for dtype in (torch.float32, torch.float64):
+    gaussian, dtypes = ("gaussian",), (torch.float32, torch.float64)
+    variants = {"sum": gaussian, "nearest": (), "direct": (), "mean": gaussian, "mean_direct": ()}
+    # Workers start at opposite ends, and then find each other's half on disk.
+    for dtype in dtypes[:: -1 if os.environ.get("PYTEST_XDIST_WORKER") == "gw1" else 1]:
+        for module, variant in variants.items():
             loops.load(loops.Loops(f"torchdensity._engine.numba.{module}", dtype, variant), True)
 
 

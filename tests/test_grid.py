@@ -58,6 +58,15 @@ def test_random_problems(backend, eager_grid, dtype, seed, dim, kind, shape, ext
     assert_meets_contract(actual, query, data, bandwidth, **options)
 
 
+def test_one_lattice_never_spans_so_far_that_positions_round(backend, eager_grid):
+    data = torch.randn(200, 1, dtype=torch.float64) + 9e4 * (torch.arange(200) % 3)[:, None]
+    query = data + 7 * torch.randn(200, 1, dtype=torch.float64).sign()
+    with td.record_passes() as passes:
+        actual = kde_log_prob(query, data, 0.9)
+    assert served(passes, "grid") > 50
+    assert_meets_contract(actual, query, data, 0.9)
+
+
 @pytest.mark.parametrize("dim", [1, 2, 3])
 @pytest.mark.parametrize("rtol", [None, 1e-2])
 @pytest.mark.parametrize("choice", range(6))

@@ -2,20 +2,34 @@
 
 import inspect
 import warnings
-from typing import TYPE_CHECKING, NoReturn
-
-if TYPE_CHECKING:
-    from tqdm import tqdm
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import cast
 
 
 class ConvergenceWarning(UserWarning):
     """An iteration reached its limit before it settled."""
 
 
-def progress_bar(shown: bool, label: str, unit: str, total: int | None = None) -> "tqdm[NoReturn]":
+class Bar:
+    """The part of tqdm's bar that is used, doing nothing."""
+
+    def update(self, n: float = 1) -> object:
+        return None
+
+    def set_postfix(self, refresh: bool, **values: float) -> None:
+        return None
+
+
+@contextmanager
+def progress_bar(shown: bool, label: str, unit: str, total: int | None = None) -> Iterator[Bar]:
+    if not shown:
+        yield Bar()
+        return
     from tqdm import tqdm
 
-    return tqdm(desc=label, unit=f" {unit}", total=total, disable=not shown, leave=False)
+    with tqdm(desc=label, unit=f" {unit}", total=total, leave=False) as bar:
+        yield cast(Bar, bar)
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:

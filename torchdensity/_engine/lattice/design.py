@@ -67,6 +67,7 @@ class Speeds(NamedTuple):
     fixed: float
     most_nodes: int = 2**25  # for float64; twice as many for float32 where the loops keep that type
     spare_taps: int = 0  # what whole vectors add to a window's last axis
+    longest_side: float = math.inf  # in widths of the narrowest kernel
 
 
 SPEEDS = {

@@ -15,7 +15,7 @@ from torchdensity._engine.lattice.exclusion import Exact
 from torchdensity._engine.lattice.reading import Lattices
 from torchdensity._engine.lattice.siting import choose_site
 from torchdensity._engine.lattice.source import describe, sample_of
-from torchdensity._engine.problem import TAIL_TOLERANCE, Problem
+from torchdensity._engine.problem import DROPPED_TERMS, TAIL_TOLERANCE, Problem
 from torchdensity._kernels.formulas import GAUSSIAN
 from torchdensity._runtime.tensors import widest_float
 
@@ -79,9 +79,12 @@ def grid_sum(
         return exact(problem)
     # Derivatives and exclusions magnify the lattice's error.
     fine = bool(problem.moments) or problem.queries.ids is not None
-    error = 0.3 * min(problem.tolerance, 1e-3) / (8 if fine else 1)
-    tail_error = 0.3 * TAIL_TOLERANCE[problem.dtype] * DEPTH / (4 if fine else 1)
+    error = DROPPED_TERMS * min(problem.tolerance, 1e-3) / (8 if fine else 1)
+    tail_error = DROPPED_TERMS * TAIL_TOLERANCE[problem.dtype] * DEPTH / (4 if fine else 1)
     choices = stencils(dim, error, tail_error, bool(problem.moments))
+    # Positions round at the lattice's far end, and a pair's exponent moves by its distance times that.
+    rounding = 1.5 * torch.finfo(torch.float64).eps * math.sqrt(2 * DEPTH)
+    speeds = speeds._replace(longest_side=DROPPED_TERMS * problem.tolerance / rounding)
     known: list[Lattices] = sites.setdefault(choices[0], [])
 
     out, rows, rest = None, None, problem

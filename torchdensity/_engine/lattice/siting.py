@@ -88,7 +88,7 @@ def _cheapest_plot(
 ) -> tuple[float, Plot | None]:
     sides = (np.maximum(seen[1], covered[1]) - np.minimum(seen[0], covered[0])) / band.unit
     best: tuple[float, Plot | None] = math.inf, None
-    for recipe in recipes:
+    for recipe in recipes if sides.max() <= speeds.longest_side else ():
         spacing, levels = recipe.stencil.spacing, len(recipe.levels)
         nodes = math.prod(side / spacing + recipe.levels[0].width + 4 for side in sides.tolist())
         smoothing = levels * (speeds.fixed / 8 + nodes * len(sides) * speeds.node)
@@ -157,4 +157,6 @@ def choose_site(
                     left -= cost
             if left > saving:
                 best, saving = site, left
+        if best is not None and number == 0 and served > 0.99 and gain - saving < 2 * speeds.fixed:
+            break  # Looking further would cost more than it could save.
     return best
