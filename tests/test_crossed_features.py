@@ -84,3 +84,22 @@ def test_a_stream_notices_rows_that_were_edited_in_place():
     kde.data_.mul_(100)
     kde.partial_fit(100 * x[205:210])
     assert kde.score_samples(100 * x[210:]).mean() > NORMAL_PAIR - 2 * np.log(100) - 0.15
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_conditional_density_is_not_overconfident_at_the_edge_of_its_data(seed):
+    torch.manual_seed(seed)
+    x = torch.randn(1200, 2, dtype=torch.float64)
+    y = torch.sin(2 * x[:, 0]) + 0.3 * torch.randn(1200)
+    model = td.ConditionalKernelDensity().fit(x[:200], y[:200])
+    scores = model.log_prob(y[200:], x[200:])
+    # The true law scores -0.215, and a normal that ignores x scores -1.16.
+    assert scores.min() > -20 and scores.mean() > (-0.215 - 1.16) / 2
+
+    far, grid = torch.tensor([[4.0, 0.0]]).double(), torch.linspace(-12, 12, 4801).double()
+    masses = model.log_prob(grid, far[0]).exp() * 0.005
+    assert masses.sum().item() == pytest.approx(1, abs=1e-6)
+    assert (masses @ grid).item() == pytest.approx(model.predict(far).item(), abs=1e-6)
+    upper = model.quantile(far, [0.9]).item()
+    assert masses[grid < upper].sum().item() == pytest.approx(0.9, abs=0.01)
+    assert (model.sample(far, 4000) < upper).double().mean().item() == pytest.approx(0.9, abs=0.025)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from torchdensity._engine.mean_plain import plain_shares
 from torchdensity._kernels.formulas import GAUSSIAN
 from torchdensity._model.categories import Rows
 from torchdensity._model.regression import Regression, Smoother
+from torchdensity._runtime.medians import median_along
 
 # In squared bandwidths. The fit that centres the kernels need equal no formula, so it can be steadier.
 CENTRING_RIDGE = 0.05
@@ -23,13 +25,53 @@ _POWERS_TO_WEIGHTS = np.linalg.inv(np.vander(_NODES, increasing=True))
 _LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
 
 
+class Hedge(NamedTuple):
+    """One broad kernel that every x sees alike. It answers where rows are few or the trend is off."""
+
+    log_weight: Tensor  # beside the rows' kernel sum
+    centre: Tensor  # (Y,), as a residual
+    widths: Tensor
+
+    @staticmethod
+    def of(given: Smoother, residuals: Tensor, targets: Tensor, least: Tensor) -> "Hedge":
+        """As broad as the targets, with the share of one row at a typical x."""
+        count = len(targets)
+        rows = torch.arange(0, count, 1 + count // 256, device=targets.device)
+        typical = median_along(given(given.rows.take(rows), rows)[0], 0)
+        shares = torch.zeros_like(targets[:, 0]) if given.log_weights is None else given.log_weights
+        shares = shares.to(targets).softmax(0)
+        spread = (shares @ (targets - shares @ targets).square()).sqrt()
+        return Hedge(typical - math.log(max(count, 100)), shares @ residuals, spread.maximum(least))
+
+    def log_terms(self, residuals: Tensor, widths: Tensor) -> Tensor:
+        """At the first columns (P, k), in the unit of kernels of those ``widths`` and of peak 1."""
+        centre, own = self.centre[: len(widths)], self.widths[: len(widths)]
+        return self.log_weight + (
+            (widths / own).log() - ((residuals - centre) / own).square() / 2
+        ).sum(1)
+
+
+class _Broad(NamedTuple):
+    """The hedge along one column."""
+
+    share: Tensor  # (M, 1)
+    centre: Tensor  # (1,)
+    width: Tensor
+
+
 class Conditional:
     """p(y | x) = sum_n share_n(x) N(y - trend(x) - residuals_n; widths), with no trend if plain."""
 
     def __init__(
-        self, given: Smoother, residuals: Tensor, widths: Tensor, trend: Regression | None = None
+        self,
+        given: Smoother,
+        residuals: Tensor,
+        widths: Tensor,
+        trend: Regression | None = None,
+        hedge: Hedge | None = None,
     ) -> None:
         self.given, self.residuals, self.widths, self.trend = given, residuals, widths, trend
+        self.hedge = hedge
         self.joint = given.with_columns(residuals, widths)
         self.averaging = given.carrying(residuals)
 
@@ -37,6 +79,15 @@ class Conditional:
         if self.trend is None:
             return x.numbers.new_zeros(len(x.numbers), len(self.widths))
         return self.trend(x)
+
+    def _broad(self, given: Smoother, x: Rows, column: int) -> _Broad | None:
+        """``x`` ends with the columns before this one."""
+        if (hedge := self.hedge) is None:
+            return None
+        before = x.numbers[:, x.numbers.shape[1] - column :]
+        odds = hedge.log_terms(before, self.widths[:column]) - given(given.within_reach(x))[0]
+        own = slice(column, column + 1)
+        return _Broad(odds.sigmoid()[:, None], hedge.centre[own], hedge.widths[own])
 
     def log_prob(
         self, y: Tensor, x: Rows, which: Tensor | None = None, exclude: Tensor | None = None
@@ -49,32 +100,62 @@ class Conditional:
         log_joint = self.joint(x._replace(numbers=torch.cat([x.numbers, y - centre], 1)), exclude)[
             0
         ]
+        if self.hedge is not None:
+            broad = self.hedge.log_terms((y - centre).nan_to_num(0.0, 0.0, 0.0), self.widths)
+            log_joint, log_given = (
+                _added(log_joint, broad),
+                _added(log_given, self.hedge.log_weight),
+            )
         log_volume = (self.widths.log().sum() + len(self.widths) * _LOG_ROOT_TWO_PI).to(y.dtype)
         infinite = y.isinf().any(1) & ~y.isnan().any(1)
         return log_joint.masked_fill(infinite, -math.inf) - log_given - log_volume
 
     def mean(self, x: Rows) -> Tensor:
-        return self._centre(x) + self.averaging(self.given.within_reach(x))[1]
+        log_sums, mean = self.averaging(self.given.within_reach(x))
+        if self.hedge is not None:
+            mean = mean.lerp(
+                self.hedge.centre, (self.hedge.log_weight - log_sums).sigmoid()[:, None]
+            )
+        return self._centre(x) + mean
 
     def cdf(self, y: Tensor, x: Rows) -> Tensor:
         """(M, Q) for a single column of y, at (M, Q)."""
         offsets, parts = y - self._centre(x), []
-        for rows, shares, nodes in _mixtures(self.given, x, self.residuals[:, 0], self.widths[0]):
+        for rows, shares, nodes, widths in self._along(self.given, x, 0):
             pieces = offsets[rows].split(_columns_at_once(shares), 1)
-            parts.append(torch.cat([_cdf(p, shares, nodes, self.widths[0])[0] for p in pieces], 1))
+            parts.append(torch.cat([_cdf(p, shares, nodes, widths)[0] for p in pieces], 1))
         return torch.cat(parts).clamp(0, 1)
+
+    def _along(
+        self, given: Smoother, x: Rows, column: int
+    ) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
+        """For runs of the queries, their Gaussians' weights (M, G), centres and widths (G,)."""
+        broad, width = self._broad(given, x, column), self.widths[column]
+        for rows, shares, nodes in _mixtures(given, x, self.residuals[:, column], width):
+            widths = width.expand_as(nodes)
+            if broad is not None:
+                shares = torch.cat([shares * (1 - broad.share[rows]), broad.share[rows]], 1)
+                nodes, widths = torch.cat([nodes, broad.centre]), torch.cat([widths, broad.width])
+            yield rows, shares, nodes, widths
+
+    def _quantiles(self, given: Smoother, x: Rows, column: int, levels: Tensor) -> Tensor:
+        parts = []
+        for rows, shares, nodes, widths in self._along(given, x, column):
+            pieces = levels[rows].split(_columns_at_once(shares), 1)
+            parts.append(torch.cat([_solve(piece, shares, nodes, widths) for piece in pieces], 1))
+        return torch.cat(parts)
 
     def quantiles(self, levels: Tensor, x: Rows) -> Tensor:
         """(M, Q, Y) at levels (M, Q, Y): each column's quantile, given x and the columns before it."""
         count, draws, _ = levels.shape
-        columns = [_quantiles(self.given, x, self.residuals[:, 0], self.widths[0], levels[..., 0])]
+        columns = [self._quantiles(self.given, x, 0, levels[..., 0])]
         for k in range(1, len(self.widths)):
             each = x.take(torch.arange(count, device=levels.device).repeat_interleave(draws))
             before = torch.stack(columns, 2).flatten(0, 1)
             each = each._replace(numbers=torch.cat([each.numbers, before], 1))
             given = self.given.with_columns(self.residuals[:, :k], self.widths[:k])
             own = levels[..., k].reshape(-1, 1)
-            found = _quantiles(given, each, self.residuals[:, k], self.widths[k], own)
+            found = self._quantiles(given, each, k, own)
             columns.append(found.reshape(count, draws))
         return torch.stack(columns, 2) + self._centre(x)[:, None]
 
@@ -85,8 +166,21 @@ class Conditional:
             chance = shares.new_empty(len(shares), count).uniform_(generator=generator)
             rows = torch.searchsorted(shares.cumsum(1), chance, right=True).clamp_max_(last)
             parts.append(self.residuals[rows] + 0 * shares[:, :1, None])
-        centres = torch.cat(parts) + self._centre(x)[:, None]
-        return centres + torch.empty_like(centres).normal_(generator=generator) * self.widths
+        centres, widths = torch.cat(parts), self.widths
+        if self.hedge is not None and (broad := self._broad(self.given, x, 0)) is not None:
+            hedged = (
+                torch.empty_like(centres[..., :1]).uniform_(generator=generator)
+                < broad.share[..., None]
+            )
+            centres = torch.where(hedged, self.hedge.centre, centres)
+            widths = torch.where(hedged, self.hedge.widths, widths)
+        noise = torch.empty_like(centres).normal_(generator=generator)
+        return centres + self._centre(x)[:, None] + noise * widths
+
+
+def _added(log_sums: Tensor, more: Tensor) -> Tensor:
+    """A NaN row stays NaN, and out of the gradients that the rows share."""
+    return torch.where(log_sums.isnan(), log_sums, log_sums.nan_to_num(0.0).logaddexp(more))
 
 
 def _shares(given: Smoother, x: Rows) -> Iterator[tuple[slice, Tensor]]:
@@ -134,16 +228,8 @@ def _cdf(y: Tensor, shares: Tensor, nodes: Tensor, width: Tensor) -> tuple[Tenso
     """The distribution function and the density, at y (M, Q)."""
     z = (y[..., None] - nodes) / width
     bells = z.detach().square().clamp_max_(160).mul_(-0.5).sub_(_LOG_ROOT_TWO_PI).exp_()
-    density = bells @ shares.detach()[..., None] / width.detach()
+    density = bells @ (shares / width).detach()[..., None]
     return (ndtr(z) @ shares[..., None])[..., 0], density[..., 0]
-
-
-def _quantiles(given: Smoother, x: Rows, centres: Tensor, width: Tensor, levels: Tensor) -> Tensor:
-    parts = []
-    for rows, shares, nodes in _mixtures(given, x, centres, width):
-        pieces = levels[rows].split(_columns_at_once(shares), 1)
-        parts.append(torch.cat([_solve(piece, shares, nodes, width) for piece in pieces], 1))
-    return torch.cat(parts)
 
 
 def _solve(levels: Tensor, shares: Tensor, nodes: Tensor, width: Tensor) -> Tensor:
@@ -152,11 +238,12 @@ def _solve(levels: Tensor, shares: Tensor, nodes: Tensor, width: Tensor) -> Tens
     wanted = levels.masked_fill(ends, 0.5)
     with torch.no_grad():
         z = ndtri(wanted)
-        low, high = nodes.min() + width * z, nodes.max() + width * z
+        narrow, wide = width.min() * z, width.max() * z
+        low, high = nodes.min() + narrow.minimum(wide), nodes.max() + narrow.maximum(wide)
         mean = shares @ nodes[:, None]
-        variance = (shares * (nodes - mean).square()).sum(1, keepdim=True).clamp_min(0)
-        y = (mean + z * (variance + width * width).sqrt()).clamp(low, high)
-        close = math.sqrt(torch.finfo(y.dtype).eps) * width
+        variance = (shares * ((nodes - mean).square() + width.square())).sum(1, keepdim=True)
+        y = (mean + z * variance.clamp_min(0).sqrt()).clamp(low, high)
+        close = math.sqrt(torch.finfo(y.dtype).eps) * width.min()
         active = torch.arange(len(y), device=y.device)
         for _ in range(200):
             here, goal = y[active], wanted[active]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchdensity._model.categories import Columns, Rows
-from torchdensity._model.conditional import CENTRING_RIDGE, Conditional
+from torchdensity._model.conditional import CENTRING_RIDGE, Conditional, Hedge
 from torchdensity._model.regression import Regression, design_for
 from torchdensity._runtime.arguments import Batch, as_generator, check_choice
 from torchdensity._runtime.tensors import as_float_tensor, cast, widest_float
@@ -40,7 +40,7 @@ class ConditionalKernelDensity(Predictor):
     [[4.0, 8.0]]
     """
 
-    _tensors = (*Predictor._tensors, "_y_widths", "_trend_widths", "_residuals")
+    _tensors = (*Predictor._tensors, "_y_widths", "_trend_widths", "_residuals", "_hedge")
     _facts = (*Predictor._facts, "_trend_degree")
 
     y_bandwidth: Any
@@ -71,6 +71,7 @@ class ConditionalKernelDensity(Predictor):
         )
         widths = torch.cat([widths, y_widths])
         state |= {"_trend_widths": None, "_residuals": None, "_trend_degree": 0, "converged_": True}
+        state["_hedge"] = None
         if widths.isnan().any():
             may_centre = isinstance(self.bandwidth, str) and self.bandwidth == "auto"
             may_centre &= self.y_bandwidth is None
@@ -89,6 +90,13 @@ class ConditionalKernelDensity(Predictor):
                 )
                 fitted = _trend(rows, targets, weights, trend, degree, False)(rows, everyone)
                 state["_residuals"] = targets - fitted
+            if may_centre:
+                given = smoother_for(
+                    rows.to(widths.dtype), widths[:-outputs], weights, widths.dtype, False
+                )
+                wide = cast(targets, widths.dtype)
+                residuals = wide if trend is None else state["_residuals"]
+                state["_hedge"] = list(Hedge.of(given, residuals, wide, widths[-outputs:]))
         x_widths, y_widths = widths[:-outputs].clone(), widths[-outputs:].clone()
         self._commit(widths.device, _widths=x_widths, _y_widths=y_widths, **state)
         return self
@@ -112,12 +120,13 @@ class ConditionalKernelDensity(Predictor):
             wide, weights = widest_float(self.data_.device), self.weights_
             rows = self._columns().split(cast(self.data_, self._dtype_for())).to(wide)
             given = smoother_for(rows, self._widths, weights, wide, reused)
+            hedge = None if self._hedge is None else Hedge(*self._hedge)
             if self._trend_widths is None or self._residuals is None:
-                return Conditional(given, cast(self.targets_, wide), self._y_widths)
+                return Conditional(given, cast(self.targets_, wide), self._y_widths, None, hedge)
             trend = _trend(
                 rows, self.targets_, weights, self._trend_widths, self._trend_degree, reused
             )
-            return Conditional(given, self._residuals, self._y_widths, trend)
+            return Conditional(given, self._residuals, self._y_widths, trend, hedge)
 
         conditional: Conditional = self._cached("conditional", build)
         return conditional

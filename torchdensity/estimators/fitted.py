@@ -58,6 +58,7 @@ def _keeps_spread(tensor: Tensor, dtype: torch.dtype) -> bool:
     """Whether the float type's steps are fine beside each column's spread, as is not so for timestamps."""
     if tensor.is_meta or tensor.numel() == 0:
         return True
+    tensor = tensor.cpu()  # CUDA refuses these medians under deterministic algorithms.
     centre, limits = tensor.median(0).values, torch.finfo(dtype)
     offsets = (tensor - centre).abs()
     # NaN for a constant column, which passes.
