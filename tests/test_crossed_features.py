@@ -1,5 +1,6 @@
 """Features used together, on awkward data."""
 
+import copy
 import pickle
 import warnings
 
@@ -76,6 +77,14 @@ def test_a_classifier_works_where_variances_overflow(unit):
     x = wave(200, 3)[0] @ [[1, 1], [0, 0.3]]
     labels = x[:, 0] > x[:, 1]
     assert td.KernelDensityClassifier().fit(x * unit, labels).score(x * unit, labels) > 0.85
+
+
+@pytest.mark.parametrize("prepare", [lambda kde: kde, lambda kde: kde.double(), copy.deepcopy])
+def test_the_default_follows_rows_that_were_edited_in_place(prepare):
+    x = wave(1000, 4)[0]
+    kde = prepare(td.KernelDensity().fit(x[:200]))
+    kde.data_.add_(100)
+    assert kde.score_samples(x[200:] + 100).mean() > NORMAL_PAIR - 0.15
 
 
 def test_a_stream_notices_rows_that_were_edited_in_place():

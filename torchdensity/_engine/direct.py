@@ -45,7 +45,7 @@ def _is_small(operands: Operands) -> bool:
     (batch, count, dim), points = operands.query.shape, operands.data.shape[1]
     pairs = batch * count * points
     if operands.query.is_cpu:
-        fits = points <= _MOST_POINTS and dim <= _MOST_AXES
+        fits = max(points, count) <= _MOST_POINTS and dim <= _MOST_AXES
         return fits and 0 < pairs <= MOST_PAIRS and pairs * dim <= _MOST_WORK
     fits = points <= _MOST_GPU_POINTS and dim <= _MOST_GPU_AXES
     work = batch * max(count, _GPU_BLOCK) * points * (dim + 12)

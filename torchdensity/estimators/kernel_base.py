@@ -101,6 +101,16 @@ class KernelModel(CalibratedDensity):
             for name in DERIVED:
                 self.__dict__.pop(name, None)
         super()._commit(device, **state)
+        self._note_rows()
+
+    def _note_rows(self) -> None:
+        if (rows := self.__dict__.get("data_")) is not None:
+            self._cache["revision"] = revision(rows)
+
+    def _was_edited(self) -> bool:
+        """Whether ``data_`` is known to have been written to since it was stored."""
+        stamp = self._cache.get("revision")
+        return isinstance(stamp, int) and stamp != revision(self.data_)
 
     def _settle(self) -> None:
         if self._pending is not None:
@@ -115,7 +125,9 @@ class KernelModel(CalibratedDensity):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self._settle()
-        return super()._apply(fn, recurse)
+        super()._apply(fn, recurse)
+        self._note_rows()
+        return self
 
     def _twin(self, twin: Self, copied: Callable[[dict[str, Any]], dict[str, Any]]) -> Self:
         self._settle()

@@ -9,10 +9,10 @@ from torch import Tensor
 from torchdensity._kernels.lookup import find_kernel
 from torchdensity._model.bandwidth import Bandwidth
 from torchdensity._model.categories import Columns
+from torchdensity._model.density import Density
 from torchdensity._model.parts import Parts
 from torchdensity._runtime.arguments import check_count, check_rtol
 from torchdensity._runtime.tensors import cast
-from torchdensity._runtime.upstream import revision
 from torchdensity._selection import auto
 from torchdensity._selection.request import Request
 from torchdensity._selection.rules import Selection
@@ -111,9 +111,15 @@ class KernelEstimator(LeaveOneOutLoss):
             **state,
         )
         self._start_training_from()
-        self._cache["revision"] = revision(self.data_)
         if resolved.selection.spread is not None:
             self._remember("spread", (resolved.selection.spread, len(request.data)))
+
+    def _made_density(self, dtype: torch.dtype, reused: bool) -> Density:
+        # Moved or warped centres are not the rows, so they do not follow an edit by themselves.
+        if reused and self._parts is not None and not self.trainable and self._was_edited():
+            facts = {name: getattr(self, name) for name in self._COMMON_FACTS}
+            self._choose(*self._asked(self._rows(), len(self.data_), facts))
+        return super()._made_density(dtype, reused)
 
     def _chosen(self) -> auto.Choice | None:
         return self._choice and auto.Choice.from_state(**self._choice)  # type: ignore[return-value]
@@ -181,7 +187,7 @@ class KernelEstimator(LeaveOneOutLoss):
         data, facts = self._training_points(X, appending=True)
         new = read_rows(data, sample_weight, sample_scale, counts, groups, False)
         appender, limit = self._cache.get("appender") or Appender(), self._limit()
-        edited = self._cache.get("revision", stamp := revision(self.data_)) != stamp
+        edited = self._was_edited()
         rows = self._rows().extended(new, appender, limit)
         if new.masses is not None and not new.masses.any():
             self._with_weight(rows)
@@ -206,7 +212,7 @@ class KernelEstimator(LeaveOneOutLoss):
             )
         else:
             self._choose(request, state, self._recall("spread"))
-        self._cache.update(appender=appender, revision=revision(self.data_))
+        self._cache["appender"] = appender
         return self
 
     def _carry_over(self, request: Request, state: dict[str, Any]) -> None:
