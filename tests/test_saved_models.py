@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from fixtures.saved_models import FOLDER, LABELS, POINTS, answers
+from fixtures.saved_models import FOLDER, POINTS, WEIGHTS, answers
 
 import torchdensity as td
 
@@ -46,4 +46,6 @@ def test_a_saved_model_gives_the_answers_of_its_release(path, way):
 )
 def test_a_model_pickled_before_fitting_can_be_fitted(path):
     model = pickle.loads(path.read_bytes())
-    assert model.fit(POINTS, LABELS)(POINTS).isfinite().any()
+    model.fit(POINTS, WEIGHTS.round())
+    given = (WEIGHTS, POINTS) if isinstance(model, td.ConditionalKernelDensity) else (POINTS,)
+    assert model(*given).isfinite().any()

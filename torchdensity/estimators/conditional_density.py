@@ -47,6 +47,7 @@ class ConditionalKernelDensity(Predictor):
     _y_widths: Tensor
     _trend_widths: Tensor | None
     _residuals: Tensor | None  # each row's y, less what the other rows predict for it
+    _hedge: list[Tensor] | None
     _trend_degree: int
 
     def __init__(

@@ -131,7 +131,8 @@ class KernelModel(CalibratedDensity):
 
     def _twin(self, twin: Self, copied: Callable[[dict[str, Any]], dict[str, Any]]) -> Self:
         self._settle()
-        return super()._twin(twin, copied)
+        super()._twin(twin, copied)._note_rows()
+        return twin
 
     # Saving
 
