@@ -13,7 +13,6 @@ from torchdensity._engine.mean_plain import plain_shares
 from torchdensity._kernels.formulas import GAUSSIAN
 from torchdensity._model.categories import Rows
 from torchdensity._model.regression import Regression, Smoother
-from torchdensity._runtime.medians import median_along
 
 # In squared bandwidths. The fit that centres the kernels need equal no formula, so it can be steadier.
 CENTRING_RIDGE = 0.05
@@ -37,9 +36,12 @@ class Hedge(NamedTuple):
         """As broad as the targets, with the share of one row at a typical x."""
         count = len(targets)
         rows = torch.arange(0, count, 1 + count // 256, device=targets.device)
-        typical = median_along(given(given.rows.take(rows), rows)[0], 0)
         shares = torch.zeros_like(targets[:, 0]) if given.log_weights is None else given.log_weights
         shares = shares.to(targets).softmax(0)
+        # A weighted mean with no row left out, so that a weight acts as a repeat does.
+        rows = rows[shares[rows] > 0] if shares[rows].any() else shares.argmax()[None]
+        sums = given(given.rows.take(rows), None)[0]
+        typical = shares[rows] @ sums / shares[rows].sum()
         spread = (shares @ (targets - shares @ targets).square()).sqrt()
         return Hedge(typical - math.log(max(count, 100)), shares @ residuals, spread.maximum(least))
 
