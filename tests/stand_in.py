@@ -58,7 +58,7 @@ def _tensors(tree):
 
 @dataclasses.dataclass
 class Costs:
-    """Where each was incurred. A stall drains the queue: a read, or a copy from the host."""
+    """Where each was incurred. A stall drains the queue: a read, or an unpinned copy from the host."""
 
     launches: list[str] = dataclasses.field(default_factory=list)
     stalls: list[str] = dataclasses.field(default_factory=list)
@@ -134,9 +134,10 @@ class StandIn(TorchFunctionMode):
         if args and isinstance(args[0], Tensor):
             args = (self.device if is_away(args[0]) else args[0].device, args[0].dtype, *args[1:])
         copy = kwargs.pop("copy", False)
-        device, dtype, _, layout = torch._C._nn._parse_to(*args, **kwargs)
+        device, dtype, non_blocking, layout = torch._C._nn._parse_to(*args, **kwargs)
         away = is_away(tensor) if device is None else self._is_mine(device)
-        if moving := away != is_away(tensor):
+        queued = away and non_blocking and getattr(_storage(tensor), "pinned", False)
+        if (moving := away != is_away(tensor)) and not queued:
             self.note("stalls", "upload" if away else "download")
         options = {"dtype": dtype or tensor.dtype, "memory_format": layout or torch.preserve_format}
         result = self._run(away, tensor.to, CPU if away else device, copy=copy or moving, **options)
@@ -154,6 +155,10 @@ class StandIn(TorchFunctionMode):
             return self._attribute(getattr(func.__self__, "__name__", ""), func, args[0])
         if name in ("to", "type_as"):
             return self._to(*args, **kwargs)
+        if name == "pin_memory":
+            pinned = args[0].clone()
+            _storage(pinned).pinned = True
+            return pinned
         if name == "cpu":
             return self._to(args[0], CPU)
         if name in ("as_tensor", "asarray") and isinstance(args[0], Tensor):

@@ -9,12 +9,26 @@ from stand_in import stand_in
 
 import torchdensity as td
 from torchdensity import functional as F
+from torchdensity._kernels.formulas import GAUSSIAN
+from torchdensity._model.bandwidth import Bandwidth
+from torchdensity._selection import learning
 from torchdensity.cli.self_test import CHECKS
+from torchdensity.modes import climbing
+from torchdensity.modes.landscape import Landscape
 
 needs_triton = pytest.mark.skipif(
     not find_spec("triton") or torch.cuda.is_available(),
     reason="needs Triton, and no real device",
 )
+
+
+@pytest.fixture
+def gpu_stand_in(backend):
+    """For calls that depend on the kernels' results, which the interpreter gives."""
+    if backend != "triton" or torch.cuda.is_available():
+        pytest.skip("for Triton's interpreter")
+    with td.use_backend(None):
+        yield lambda: stand_in("cuda")
 
 
 def costs_of(mode, call):
@@ -29,8 +43,19 @@ def scoring(X, **settings):
     return lambda: model.log_prob(X[:256])
 
 
-def training(X):
-    model, rows = td.KernelDensity("scott", trainable=True).fit(X), X.new_ones(256).long()
+def scoring_by_default(X, **settings):
+    """Of skewed, curved data, to which "auto" gives a warp and local covariances."""
+    rows = torch.randn(600, 4)
+    rows[:, 1], rows[:, 2] = rows[:, 1] + 3 * rows[:, 0] ** 2, rows[:, 2].exp()
+    model = td.KernelDensity(**settings).fit(rows).to(X.device)
+    parts = model._density().parts
+    assert parts.warp is not None and (parts.local is not None or settings)
+    return lambda: model.log_prob(X[:256])
+
+
+def training(X, **settings):
+    model = td.KernelDensity("scott", trainable=True, **settings).fit(X)
+    rows = X.new_ones(256).long()
 
     def step():
         model.zero_grad()
@@ -47,11 +72,19 @@ def both_ways(X, loss, bandwidth):
 BUDGETS = {
     "log_prob": (scoring, 5),
     "log_prob with bounds": (lambda X: scoring(X, bounds=[(-9, 9), None, None, None]), 20),
-    "log_prob with a matrix": (lambda X: scoring(X, bandwidth_type="full"), 30),
-    "log_prob with a compact kernel": (lambda X: scoring(X, kernel="biweight"), 30),
+    "log_prob with a matrix": (lambda X: scoring(X, bandwidth_type="full"), 5),
+    "log_prob with a matrix in float64": (lambda X: scoring(X.double(), bandwidth_type="full"), 5),
+    "log_prob by default": (scoring_by_default, 5),
+    "log_prob with a warp and a matrix": (
+        lambda X: scoring_by_default(X, bandwidth="scott", bandwidth_type="full", warp=True),
+        5,
+    ),
+    "log_prob with a compact kernel": (lambda X: scoring(X, kernel="biweight"), 5),
     "a training step": (training, 25),
+    "a training step with a compact kernel": (lambda X: training(X, kernel="biweight"), 25),
+    "a training step with a matrix": (lambda X: training(X, bandwidth_type="full"), 65),
     "kde_log_prob": (lambda X: both_ways(X, F.kde_log_prob, X.std(0)), 25),
-    "kde_log_prob with a matrix": (lambda X: both_ways(X, F.kde_log_prob, X.T @ X / 999), 120),
+    "kde_log_prob with a matrix": (lambda X: both_ways(X, F.kde_log_prob, X.T @ X / 999), 80),
     "kl_divergence": (
         lambda X: both_ways(X, lambda p, q, h: F.kl_divergence(p, q, bandwidth=h), X.std()),
         70,
@@ -71,6 +104,66 @@ def test_a_call_is_within_its_budget(name):
     assert not costs.stalls
 
 
+@needs_triton
+def test_the_default_divergence_does_not_stall():
+    with stand_in("cuda") as mode, td.use_backend("torch"):
+        X = torch.randn(600, 4, device=mode.device)
+        p, q = (x.clone().requires_grad_() for x in (X[:256], X[256:]))
+        costs = costs_of(mode, lambda: torch.autograd.grad(F.kl_divergence(p, q), (p, q)))
+    assert len(costs.launches) <= 2100 and not costs.stalls
+
+
+@needs_triton
+def test_a_cold_lattice_is_within_its_budget():
+    with stand_in("cuda", lambda *_: None) as mode:
+        X, query = torch.randn(2, 200_000, 2, device=mode.device)
+        model = td.KernelDensity(0.1).fit(X)
+        with mode.counting() as costs, td.record_passes() as passes:
+            model(query)
+    assert passes[0].method == "grid" and len(costs.launches) <= 80 and len(costs.stalls) <= 4
+
+
+@pytest.mark.parametrize("rounded", [False, True])
+def test_a_step_of_loo_is_within_its_budget(gpu_stand_in, monkeypatch, rounded):
+    evaluate, steps = learning._Objective.__call__, []
+
+    def counted(*arguments):
+        with mode.counting() as costs:
+            steps.append(costs)
+            return evaluate(*arguments)
+
+    monkeypatch.setattr(learning._Objective, "__call__", counted)
+    X = (torch.randn(40, 2) * 30).round() if rounded else torch.randn(40, 2)
+    with gpu_stand_in() as mode:
+        td.KernelDensity("loo").fit(X.to(mode.device))
+    assert len(steps) > 2
+    assert all(len(step.launches) <= 30 and len(step.stalls) == 1 for step in steps), steps
+
+
+def test_the_loo_loss_does_not_stall(gpu_stand_in):
+    with gpu_stand_in() as mode:
+        model = td.KernelDensity("scott", trainable=True).fit(torch.randn(40, 2).to(mode.device))
+        assert not costs_of(mode, lambda: model.loo_loss().backward()).stalls
+
+
+@pytest.mark.parametrize("stage", ["climb", "polish"])
+def test_steps_of_mean_shift_are_within_their_budget(gpu_stand_in, monkeypatch, stage):
+    """A ridge keeps the points moving. What comes before the first step cancels."""
+
+    def cost_of(steps):
+        monkeypatch.setattr(climbing, "POLISH_STEPS", steps)
+        limit = (steps,) * (stage == "climb")
+        return costs_of(mode, lambda: getattr(climbing, stage)(landscape, seeds, *limit))
+
+    with gpu_stand_in() as mode:
+        X = torch.linspace(0, 1, 60, dtype=torch.float64, device=mode.device)[:, None] ** 0.7 * 20
+        landscape, seeds = Landscape(X, Bandwidth.of(X.new_ones(())), GAUSSIAN), X[5:9]
+        few, more = cost_of(8), cost_of(24)
+    assert sum("sum_kernel" in launch for launch in more.launches) >= 24
+    assert len(more.launches) - len(few.launches) <= 10 * 16
+    assert len(more.stalls) - len(few.stalls) == 2
+
+
 def test_adding_to_a_histogram_is_within_its_budget():
     with stand_in() as mode:
         X = torch.randn(2000, 2, device=mode.device)
@@ -86,6 +179,15 @@ def test_scoring_without_triton_is_within_its_budget(dim, count, stalls):
         model, query = td.KernelDensity(0.5).fit(X.to(mode.device)), X.to(mode.device)
         costs = costs_of(mode, lambda: model.log_prob(query))
     assert len(costs.launches) <= 150 and len(costs.stalls) == stalls
+
+
+def test_a_large_job_without_triton_is_within_its_budget():
+    with stand_in() as mode:
+        X, query = torch.randn(2, 25_000, 4, device=mode.device)
+        model = td.KernelDensity(0.3).fit(X)
+        with mode.counting() as costs:
+            model(query)
+    assert len(costs.launches) <= 596 and len(costs.stalls) <= 2
 
 
 def exact(query, data, width):
@@ -110,7 +212,7 @@ def small_tiles(monkeypatch):
     ("kind", "dim", "apart"), [("xpu", 2, 9), ("xpu", 5, 0), ("xpu", 5, 1e6), ("mps", 5, 9)]
 )
 def test_pruned_sums_without_triton_are_exact(small_tiles, kind, dim, apart):
-    """At 1e6 apart the products are in doubt, and are done again."""
+    """At 1e6 apart the products are in doubt, so each tile checks its own."""
     query, data = (torch.randn(2, n, dim) + apart * torch.randint(3, (2, n, 1)) for n in (333, 555))
     inputs = [x.double().requires_grad_() for x in (query, data)]
     expected = exact(*inputs, torch.tensor(0.3).double())

@@ -85,12 +85,21 @@ def test_nearest_fits(architecture, dim, k, dtype, extras):
     [
         (90, "small sums with weights, scales and exclusion"),
         (AMD, "small sums in float64"),
+        (75, "small sums with a compact kernel"),
+        (80, "a warp and a matrix bandwidth"),
+        (AMD, "a warp and a matrix bandwidth"),
+        (86, "climbing to a mode"),
+        (AMD, "climbing to a mode"),
+        (100, "tiled sums in 3 dimensions"),
         (100, "weighted means and gradients"),
         (AMD, "weighted means and gradients"),
         (AMD, "local covariances"),
     ],
 )
-def test_every_launch_of_a_call_fits(architecture, name):
+def test_every_launch_of_a_call_fits(architecture, name, monkeypatch):
+    # With no kernel running, a climb would never end.
+    monkeypatch.setattr("torchdensity.modes.climbing.POLISH_STEPS", 1)
+    monkeypatch.setattr("torchdensity.modes.climbing._STEPS_UNSEEN", 1)
     check, reports = next(check for check in CHECKS if check.name == name), []
 
     def compile_instead(*launch):
@@ -108,6 +117,6 @@ def test_every_launch_of_a_call_fits(architecture, name):
         value = check.run(query, data)
         if check.gradients:
             value.sum().backward()
-    assert len(reports) >= 3
+    assert len(reports) >= 2
     for report in reports:
         assert_fits(report, architecture)

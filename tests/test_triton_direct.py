@@ -1,15 +1,18 @@
 """The Triton kernels of small sums, on CUDA or interpreted on the stand-in."""
 
 import contextlib
+import functools
 import math
 from types import SimpleNamespace
 
 import pytest
 import test_devices
 import torch
+from brute_force import KERNELS, assert_meets_contract, log_density
 from stand_in import stand_in
 
 import torchdensity as td
+from torchdensity._model.warp import Warp
 from torchdensity.functional import kde_log_prob
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
@@ -81,6 +84,67 @@ def test_values_and_gradients(gpu, kind, dtype, loaded, count):
     tolerance = 1e-4 if dtype == torch.float32 else 1e-10
     torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)
     assert len(passes) == 1  # The tiled way takes a second for the data's gradient.
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_every_kernel(gpu, kernel, dtype):
+    inputs = torch.randn(6, 2) / 2, torch.randn(29, 2), torch.tensor([2.5, 2.0])
+    inputs, upstream = (*inputs[:2], inputs[2][0]) if len(kernel) % 2 else inputs, torch.randn(6)
+    options = {"weights": torch.rand(29), "scales": torch.rand(29) + 0.5}
+    score, here = functools.partial(kde_log_prob, kernel=kernel), torch.get_default_device()
+    with td.use_backend("torch"):
+        _, *slopes = with_gradients(score, here, torch.float64, inputs, upstream, **options)
+    with gpu() as mode, td.record_passes() as passes:
+        value, *found = with_gradients(score, mode.device, dtype, inputs, upstream, **options)
+    expected = log_density(*(x.double() for x in inputs), kernel, **options)[0].cpu()
+    tolerance = 1e-4 if dtype == torch.float32 else 1e-10
+    torch.testing.assert_close([value, *found], [expected, *slopes], atol=tolerance, rtol=tolerance)
+    assert len(passes) == 1
+
+
+@pytest.mark.parametrize("offset", [0, 1e5])
+@pytest.mark.parametrize("kernel", ["gaussian", "logistic"])
+def test_a_fitted_matrix(gpu, kernel, dtype, offset):
+    """Clusters that far apart are past the range in which whitened points may be rounded."""
+    data, query = (
+        torch.randn(n, 2, dtype=dtype) + offset * (torch.arange(n) % 2)[:, None] for n in (20, 9)
+    )
+    matrix, query[0, 0], query[1, 1] = BANDWIDTHS["matrix"](), math.nan, math.inf
+    with gpu() as mode:
+        model = td.KernelDensity(matrix, kernel).fit(data.to(mode.device))
+        value = model(query.to(mode.device)).to(data.device)
+    assert value[0].isnan() and value[1] == -math.inf
+    assert_meets_contract(value[2:], query[2:], data, matrix, kernel)
+
+
+@pytest.mark.parametrize("bounds", [None, [None, None, (0, None)]])
+def test_the_default_estimate_is_the_same_as_on_the_host(gpu, dtype, bounds):
+    rows = torch.randn(240, 3, dtype=dtype)
+    rows[:, 1], rows[:, 2] = rows[:, 1] + 4 * rows[:, 0] ** 2, (2 * rows[:, 2]).exp()
+    query = rows[:9] + 0.01
+    query[0, 2], query[1, 0], query[2, 2], query[3, 2] = math.nan, math.inf, math.inf, 0.0
+    with td.use_backend("torch"):
+        model = td.KernelDensity(bounds=bounds).fit(rows)
+        expected = model(query).cpu()
+    assert model._density().warp is not None
+    with gpu() as mode:
+        found = model.to(mode.device)(query.to(mode.device)).cpu()
+    tolerance = 1e-4 if dtype == torch.float32 else 1e-10
+    torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance, equal_nan=True)
+
+
+@pytest.mark.parametrize("power", [2.0**-10, 0.3, 1.0, 1.7])
+def test_the_warp_keeps_its_digits_at_every_size(gpu, power):
+    from torchdensity._engine.triton.rows import warped
+
+    sizes = torch.logspace(-20, 40, 200, dtype=torch.float64)
+    x, one = torch.cat([sizes, -sizes, sizes[:1] * 0])[None, :, None], sizes.new_ones(1)
+    warp = Warp(0 * one, 3 * one, power * one, 2 * one, 0 * one)
+    with gpu() as mode:
+        found = warped(x.to(mode.device), warp.to(mode.device), None, x.dtype)
+        z, log_slopes = (values.to(x.device) for values in found)
+    torch.testing.assert_close(z, warp.forward(x), rtol=1e-13, atol=0)
+    torch.testing.assert_close(log_slopes, warp.log_slope(x)[..., 0], rtol=0, atol=1e-12)
 
 
 @pytest.mark.parametrize("kind", BANDWIDTHS)

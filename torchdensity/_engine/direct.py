@@ -1,7 +1,8 @@
-"""Small Gaussian sums, by one compiled call forward and one backward.
+"""Small sums, by one compiled call forward and one backward.
 
 Sorting could not repay itself here, and every torch operation would show in the time. On the CPU,
-anything unusual, such as a NaN or a query far out in the tails, is handed back to the general path.
+other kernels than the Gaussian, and anything unusual, such as a NaN or a query far out in the tails,
+are handed back to the general path.
 A GPU's kernels deal with those themselves, since asking would stall the host.
 """
 
@@ -15,13 +16,13 @@ import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
+from torchdensity._engine.direct_matrix import without_matrix
 from torchdensity._engine.dispatch import compiled_backend, report
-from torchdensity._engine.gradients import DEEPEST, WIDEST_FLOAT32_MATRIX
+from torchdensity._engine.gradients import DEEPEST
 from torchdensity._engine.operands import NOTHING_WANTED, Operands, Wanted, spread_out
-from torchdensity._engine.plan import TIGHTEST_FLOAT32, Plan
-from torchdensity._engine.problem import TOLERANCE, safe_range
+from torchdensity._engine.plan import TIGHTEST_FLOAT32
 from torchdensity._engine.reference import Reference
-from torchdensity._engine.whitening import Whitener
+from torchdensity._kernels.formulas import GAUSSIAN, Kernel
 from torchdensity._runtime.tensors import as_array, cast
 from torchdensity._runtime.upstream import in_func_transform
 
@@ -36,6 +37,7 @@ _NO_IDS = np.empty((0, 0), np.int64)
 class _Call(NamedTuple):
     loops: ModuleType
     reference: Reference
+    kernel: Kernel
     operands: Operands
     normaliser: float | None
     general: Callable[[Operands], Tensor]  # the same function, by the general path
@@ -55,15 +57,17 @@ def _is_small(operands: Operands) -> bool:
 def direct_log_sum(
     operands: Operands,
     reference: Reference,
+    kernel: Kernel,
     rtol: float | None,
     wanted: Wanted,
     normaliser: float | None,
     general: Callable[[Operands, float | None], Tensor],
 ) -> Tensor | None:
-    """As ``log_kernel_sum`` with the Gaussian kernel, or None if this way does not suit."""
+    """As ``log_kernel_sum``, or None if this way does not suit."""
     query = operands.query
     (batch, count, _), points, on_cpu = query.shape, operands.data.shape[1], query.is_cpu
-    if wanted.weights or wanted.scales or not _is_small(operands):
+    suits = kernel is GAUSSIAN if on_cpu else kernel.built_in
+    if not suits or wanted.weights or wanted.scales or not _is_small(operands):
         return None
     if rtol is not None and rtol < TIGHTEST_FLOAT32 and query.dtype == torch.float32:
         return None
@@ -73,8 +77,14 @@ def direct_log_sum(
     if on_cpu and (backend.name != "numba" or reference.per_point(query.dtype).spoiled is not None):
         return None
     if operands.has_matrix:
-        whitened = _whitened if on_cpu else _whitened_in_float64
-        return whitened(operands, reference, rtol, wanted, normaliser, general)
+        if (found := without_matrix(operands, reference, kernel, rtol, wanted)) is None:
+            return None
+        plain, whitened, known = found
+        total = normaliser if normaliser is None or known is None else normaliser + known
+        value = direct_log_sum(plain, whitened, kernel, rtol, plain.wanted, total, general)
+        if value is None or normaliser is None:
+            return None if value is None else cast(value, operands.result_dtype)
+        return cast(value - operands.log_determinant() if known is None else value, query.dtype)
 
     # One set's unit goes in with the normaliser, which keeps its digits.
     apart = on_cpu and (normaliser is None or batch > 1)
@@ -84,10 +94,10 @@ def direct_log_sum(
         value = general(operands, normaliser)
         return value if log_unit is None else cast(value - log_unit, query.dtype)
 
-    call = _Call(backend.loops, reference, operands, normaliser, same)
+    call = _Call(backend.loops, reference, kernel, operands, normaliser, same)
     if wanted is NOTHING_WANTED or not any(wanted):
-        found = _forward(call, False)
-        value = found and found.value
+        done = _forward(call, False)
+        value = None if done is None else done.value
     else:
         value = _Direct.apply(call, query, operands.data, operands.metric)
     if value is None:
@@ -96,70 +106,6 @@ def direct_log_sum(
     if log_unit is None:
         return value
     return value + log_unit if normaliser is None else cast(value + log_unit, query.dtype)
-
-
-def _whitened(
-    operands: Operands,
-    reference: Reference,
-    rtol: float | None,
-    wanted: Wanted,
-    normaliser: float | None,
-    general: Callable[[Operands, float | None], Tensor],
-) -> Tensor | None:
-    """A matrix bandwidth, if rounding the whitened points is harmless. Autograd follows the whitening."""
-    data, dtype = operands.data, operands.data.dtype
-    safe = safe_range(rtol or TOLERANCE[dtype], dtype)
-    if wanted.metric and dtype == torch.float32:
-        safe = min(safe, WIDEST_FLOAT32_MATRIX)
-
-    def whiten() -> tuple[Whitener, Reference, Tensor]:
-        whitener = Whitener(operands.metric, data, safe)
-        points = data if whitener.keeps_residuals else whitener(data)[0]
-        unit = operands.metric.new_ones(len(data), 1)
-        return whitener, Reference(points, reference.weights, None, reference.checked), unit
-
-    if operands.scales is not None:
-        return None
-    if reference.kept and not (wanted.metric or wanted.data):
-        store = Plan.of(reference, operands, "gaussian", rtol).points.layouts
-        whitener, points, unit = reference.keep("direct", whiten, store)
-    else:
-        whitener, points, unit = whiten()
-    if whitener.keeps_residuals:
-        return None
-    plain = operands._replace(query=whitener(operands.query)[0], data=points.data, metric=unit)
-    if normaliser is None or (len(data) == 1 and not wanted.metric):
-        normaliser = None if normaliser is None else normaliser + whitener.log_determinant
-        return direct_log_sum(plain, points, rtol, plain.wanted, normaliser, general)
-    value = direct_log_sum(plain, points, rtol, plain.wanted, normaliser, general)
-    return None if value is None else value - cast(operands.log_determinant(), dtype)
-
-
-def _whitened_in_float64(
-    operands: Operands,
-    reference: Reference,
-    rtol: float | None,
-    wanted: Wanted,
-    normaliser: float | None,
-    general: Callable[[Operands, float | None], Tensor],
-) -> Tensor | None:
-    """Float32 points lose nothing this way, so the host need not ask how far they spread."""
-    query, data, matrix = operands[:3]
-    if query.dtype != torch.float32 or matrix.dtype != torch.float64:
-        return None
-    centre = data.detach()[:, :1].double()
-    # NaN and infinity go round the product, which would spread them to the matrix's gradient.
-    finite = query.nan_to_num(0.0, 0.0, 0.0)
-    whitened = (finite - centre) @ matrix.mT + (query.detach() - finite.detach())
-    points = (data - centre) @ matrix.mT
-    plain = operands._replace(query=whitened, data=points, metric=matrix.new_ones(len(data), 1))
-    spread = Reference(points, reference.weights, reference.scales, reference.checked)
-    value = direct_log_sum(plain, spread, rtol, plain.wanted, normaliser, general)
-    if value is None:
-        return None
-    if normaliser is None:
-        return cast(value, operands.result_dtype)
-    return cast(value - operands.log_determinant(), query.dtype)
 
 
 class _Packed(NamedTuple):
@@ -188,8 +134,7 @@ def _packed(call: _Call) -> _Packed:
 def _forward(call: _Call, for_gradients: bool) -> _Found | None:
     operands, normaliser, reference = call.operands, call.normaliser, call.reference
     if not operands.query.is_cpu:
-        each = reference.per_point(operands.query.dtype)
-        found = call.loops.forward(operands, each, reference.checked, normaliser)
+        found = call.loops.forward(operands, reference, call.kernel, normaliser)
         return None if found is None else _Found(*found)
     packed = _packed(call)
     if packed.points is None:

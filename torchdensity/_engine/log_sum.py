@@ -68,7 +68,7 @@ class LogSum:
         moments = (
             Moments.SECOND if bandwidth_width > 1 else Moments.FIRST if query_width else moments
         )
-        query, bad = plan.finite(operands.query)
+        query, flaw = plan.finite(operands.query)
         queries = plan.cloud(query, operands.query_ids)
         if self.baseline is not None:
             relative = self.baseline if plan.log_unit is None else self.baseline - plan.log_unit
@@ -84,16 +84,15 @@ class LogSum:
         by_query = by_bandwidth = nothing
         if moments:
             share = total.reciprocal().nan_to_num_(math.nan, 0.0)[..., None]
-            if bad is not None:
-                share.masked_fill_(bad[..., None], math.nan)
+            if flaw is not None:
+                share.masked_fill_(flaw[..., None] != 0, math.nan)
             if query_width:
                 by_query = cast(sums[..., FIRST : FIRST + dim] * share, query.dtype)
             if bandwidth_width:
                 start = RADIAL if bandwidth_width == 1 else FIRST + dim
                 by_bandwidth = cast(sums[..., start : start + bandwidth_width] * share, query.dtype)
-        if bad is not None:
-            unknown = operands.query.isnan().any(2)
-            value = value.masked_fill_(bad, -math.inf).masked_fill_(unknown, math.nan)
+        if flaw is not None:
+            value.sub_(flaw)
         return Forward(cast(value, operands.result_dtype), by_query, by_bandwidth)
 
     def first_moments(self, operands: Operands) -> Tensor:
@@ -102,5 +101,5 @@ class LogSum:
         self._note_queries(plan, operands.query.shape[1])
         sums = plan.sums(plan.cloud(operands.query, operands.query_ids), plan.points, Moments.FIRST)
         if plan.log_unit is not None:
-            sums[..., LOG_UNIT] += plan.log_unit
+            sums[..., LOG_UNIT].add_(plan.log_unit)
         return sums

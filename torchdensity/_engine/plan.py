@@ -80,12 +80,16 @@ class Plan:
         return Cloud(*self.whitener(cast(coords, self.dtype)), ids=ids)
 
     def finite(self, query: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Queries with a data point in place of each non-finite row, and a mask of those rows."""
+        """Queries with a data point in place of each non-finite row, and each row's flaw (B, M).
+
+        That is NaN if the row holds one, or else infinity if it holds one, or else zero.
+        """
         # On an accelerator, asking whether there are any would stall the host.
         if query.is_cpu and all_finite(query):
             return query, None
-        bad = ~query.isfinite().all(2)
-        return torch.where(bad[..., None], cast(self.some_point, query.dtype), query), bad
+        flaw = torch.linalg.vector_norm(query - query.nan_to_num(0.0, 0.0, 0.0), 1, dim=2)
+        usable = (flaw == 0)[..., None]
+        return torch.where(usable, query, cast(self.some_point, query.dtype)), flaw
 
     def sums(self, queries: Cloud, points: Cloud, moments: Moments) -> Tensor:
         problem = Problem(queries, points, self.scale, self.kernel, moments, self.tolerance)

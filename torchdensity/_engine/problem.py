@@ -100,8 +100,8 @@ class Problem:
         return self.scale.dtype
 
     def new_sums(self) -> Tensor:
-        batch, queries, _, dim = self.shape
-        return self.scale.new_empty(batch, queries, column_count(self.moments, dim))
+        columns = column_count(self.moments, self.scale.shape[1])
+        return self.scale.new_empty(*self.shape[:2], columns)
 
     @property
     def stretched(self) -> bool:

@@ -50,10 +50,10 @@ def log_kernel_sum(
         again = dataclasses.replace(call, wanted=operands.wanted)
         return _normalised(Rule.apply(again, *operands)[0], operands, normaliser)
 
-    if kernel == "gaussian":
-        found = direct_log_sum(operands, reference, rtol, wanted, normaliser, recomputed)
-        if found is not None:
-            return found
+    formulas = named_kernel(kernel)
+    found = direct_log_sum(operands, reference, formulas, rtol, wanted, normaliser, recomputed)
+    if found is not None:
+        return found
     call.reference, call.baseline = reference, baseline
     value = EagerRule.apply(call, *operands)[0] if any(wanted) else run_forward(operands, call)[0]
     return _normalised(value, operands, normaliser)

@@ -58,6 +58,7 @@ class Reference:
     ) -> None:
         self.data, self.weights, self.scales = data, weights, scales
         self.checked, self.kept = checked, kept
+        self.metric: Tensor | None = None  # the bandwidth that it was kept for, and will meet again
         self.derived: Store = {}
         self._of_coordinates: Store = {}
 

@@ -64,16 +64,17 @@ def compact_order(coords: Tensor, scale: Tensor, tile: int) -> Tensor:
     sets = torch.arange(batch, device=coords.device)[:, None, None]
     while size > tile:
         groups = order.reshape(batch, -1, size)[:, : -(-count // size)]
-        rows = torch.where(groups < count, groups, groups[..., :1])
+        padding = groups >= count
+        rows = torch.where(padding, groups[..., :1], groups)
         sample = coords[sets, rows[..., :: max(1, size // 64)]]
-        axis = ((sample - sample[:, :, :1]) * scale[:, None, None]).var(2).argmax(2, keepdim=True)
-        keys = coords[sets, rows, axis].masked_fill_(groups >= count, math.inf)
+        axis = sample.mul_(scale[:, None, None]).var(2).argmax(2, keepdim=True)
+        keys = coords[sets, rows, axis].masked_fill_(padding, math.inf)
         order = groups.gather(2, keys.argsort(dim=2)).flatten(1)
         size //= 2
     return order[:, :count]
 
 
-def _in_tiles(values: Tensor, tile: int) -> Tensor:
+def in_tiles(values: Tensor, tile: int) -> Tensor:
     """(B, N, ...) as (B, tiles, tile, ...), the last point filling the last tile."""
     padding = values[:, -1:].expand(-1, -values.shape[1] % tile, *values.shape[2:])
     return torch.cat([values, padding], 1).unflatten(1, (-1, tile))
@@ -85,7 +86,7 @@ def sort_into_tiles(cloud: Cloud, scale: Tensor, tile: int) -> Tiled:
         cloud.geometry[key] = compact_order(cloud.coords, scale, tile)
     order = cloud.geometry[key]
     cloud = cloud[torch.arange(len(order), device=order.device)[:, None], order]
-    tiles = _in_tiles(cloud.coords, tile)
+    tiles = in_tiles(cloud.coords, tile)
     low, high = tiles.aminmax(dim=2)
     centre = tiles.mean(2)
     radius = tiles.sub_(centre[:, :, None]).mul_(scale[:, None, None]).norm(dim=3).amax(2)
@@ -142,13 +143,13 @@ def _schedule(problem: Problem, queries: Tiled, points: Tiled, rows: int, column
     gap2, apart = tile_gaps(queries, points, problem.scale, kernel.max_norm)
     for tiled, tile, axis in ((queries, rows, 2), (points, columns, 1)):
         if tiled.cloud.stretch is not None:
-            gap2 *= _in_tiles(tiled.cloud.stretch, tile).amin(2).unsqueeze(axis)
+            gap2 *= in_tiles(tiled.cloud.stretch, tile).amin(2).unsqueeze(axis)
     bound = torch.zeros_like(gap2) + kernel.exponent(gap2)
     bound.masked_fill_(gap2 > kernel.edge(problem.dtype), -math.inf)
     if points.cloud.log_weight is None:
         bound += math.log(columns)
     else:
-        bound += _in_tiles(points.cloud.log_weight, columns).logsumexp(2)[:, None]
+        bound += in_tiles(points.cloud.log_weight, columns).logsumexp(2)[:, None]
     # Among tiles that touch, the nearest goes first, so that the sums grow early.
     order = (bound - 1e-3 * apart).argsort(dim=2, descending=True)
     remaining = bound.gather(2, order).flip(2).logcumsumexp(2).flip(2)

@@ -1,6 +1,5 @@
 """Applying a matrix bandwidth to coordinates without losing the digits that differences need."""
 
-import functools
 import math
 
 import torch
@@ -39,11 +38,6 @@ class Whitener:
         with torch.no_grad():
             self.range = float(self._centred(data).norm(dim=2).max())
         self.keeps_residuals = not self.range < safe_range
-
-    @functools.cached_property
-    def log_determinant(self) -> float:
-        """Of the first bandwidth."""
-        return -float(self.matrix[0].detach().diagonal().log().sum())
 
     def _centred(self, coords: Tensor) -> Tensor:
         return (coords - self.centre) @ self.matrix.mT

@@ -30,11 +30,16 @@ def _sqrt(r2: Tensor) -> Tensor:
 
 
 xp: Any = types.SimpleNamespace(
-    exp=torch.exp, sqrt=_sqrt, where=torch.where, maximum=torch.clamp_min, static_range=range
+    exp=torch.exp,
+    sqrt=_sqrt,
+    where=torch.where,
+    minimum=torch.clamp_max,
+    maximum=torch.clamp_min,
+    static_range=range,
 )
 
 
-def rebind(formula: Formula, namespace: Any) -> Formula:
+def rebind(formula: Callable[..., Any], namespace: Any) -> Callable[..., Any]:
     """The same formula over another back end's ``xp``."""
     scope = {"xp": namespace, "__name__": __name__}
     return types.FunctionType(formula.__code__, scope, formula.__name__)

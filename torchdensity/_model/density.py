@@ -6,6 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from torchdensity._engine.dispatch import compiled_backend
 from torchdensity._engine.problem import TOLERANCE, safe_range
 from torchdensity._model.bandwidth import Bandwidth
 from torchdensity._model.making import make_mixture
@@ -16,7 +17,7 @@ from torchdensity._model.space import Axis, Space
 from torchdensity._model.walls import draw_inside, mass_inside
 from torchdensity._model.warp import Warp
 from torchdensity._runtime.tensors import cast, widest_float
-from torchdensity._runtime.upstream import is_transformed
+from torchdensity._runtime.upstream import in_forward_mode, is_transformed
 
 
 def warped_walls(space: Space, warp: Warp | None, like: Tensor) -> Tensor:
@@ -50,11 +51,16 @@ def with_masses(parts: Parts, space: Space) -> Parts:
 def _rounding_shows(parts: Parts, bandwidth: Bandwidth, limit: float) -> bool:
     """Whether warped queries may lie more than ``limit`` bandwidths from the origin."""
     assert parts.warp is not None
-    if is_transformed() or not parts.centres.is_cpu or bandwidth.local is not None:
+    if is_transformed() or bandwidth.local is not None:
         return True
     sharpness = bandwidth.metric[0].norm(dim=0) if bandwidth.is_matrix else 1 / bandwidth.factor[0]
     reach = (parts.centres * (parts.warp.bent * sharpness)).norm(dim=1)
     return not float((reach if parts.scales is None else reach / parts.scales).max()) < limit
+
+
+def _is_plain_on_gpu(values: Tensor) -> bool:
+    """With no derivative or transform to follow them."""
+    return values.is_cuda and not (values.requires_grad or is_transformed() or in_forward_mode())
 
 
 class Density:
@@ -79,7 +85,9 @@ class Density:
         self.warp = warp = parts.warp and parts.warp.to(dtype=wide)
         if warp is not None and dtype != wide:
             tolerance = rtol or TOLERANCE[dtype]
-            if not fixed or _rounding_shows(parts, bandwidth, safe_range(tolerance, dtype)):
+            # Looking stalls a device, which only a density that is kept can repay.
+            may_look = fixed and (reused or parts.centres.is_cpu)
+            if not may_look or _rounding_shows(parts, bandwidth, safe_range(tolerance, dtype)):
                 dtype, rtol = wide, tolerance
         weights, scales = (
             None if v is None else cast(v, torch.promote_types(dtype, v.dtype))[None]
@@ -156,7 +164,12 @@ class Density:
         if self.warp is not None:
             points, jacobian = self._entered(query, self.warp)
         value = mixture.log_prob(cast(points, mixture.centres.dtype), exclude)
-        value = cast(value if jacobian is None else value + jacobian, query.dtype)
+        if jacobian is not None:
+            # Given somewhere to go, the wider sum is rounded in the same launch.
+            plain = _is_plain_on_gpu(value) and not jacobian.requires_grad
+            out = query.new_empty(value.shape) if plain else None
+            value = torch.add(value, jacobian, out=out)
+        value = cast(value, query.dtype)
         if self._ends is None:
             return value
         return value.masked_fill(
@@ -164,6 +177,11 @@ class Density:
         )
 
     def _entered(self, query: Tensor, warp: Warp) -> tuple[Tensor, Tensor]:
+        mirrors = None if self.parts.cut else self.walls
+        if _is_plain_on_gpu(query) and (backend := compiled_backend("rows", query, 0)):
+            fused = backend.loops.warped(query, warp, mirrors, self.mixture.centres.dtype)
+            if fused is not None:
+                return fused
         wide = cast(query, self.mixture.wide)
         if query.requires_grad:
             # A row that is not finite keeps its NaN or -inf, but takes no part in the gradient.
@@ -172,9 +190,9 @@ class Density:
             points = torch.where(unusable, wide.detach(), points)
         else:
             points, jacobian = warp.enter(wide)
-        if self.walls is not None and not self.parts.cut:
+        if mirrors is not None:
             # A row on a mirror stays there, however the warp rounds.
-            rounding = (points.clamp(self.walls[0], self.walls[1]) - points).detach()
+            rounding = (points.clamp(mirrors[0], mirrors[1]) - points).detach()
             points = points + rounding.nan_to_num(0.0, 0.0, 0.0)
         return points, jacobian
 

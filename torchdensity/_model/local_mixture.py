@@ -28,6 +28,13 @@ class LocalMixture(Mixture):
         ids, beside = (None if v is None else v[0] for v in (exclude, baseline))
         return self._sum(exclude is not None).log_sum(query[0], ids, beside)[None]
 
+    def log_prob(self, query: Tensor, exclude: Tensor | None = None) -> Tensor:
+        if query.is_cuda and not isinstance(total := self.log_total(exclude), Tensor):
+            ids = None if exclude is None else exclude[0]
+            if (value := self._sum(ids is not None).fused(query[0], ids, total)) is not None:
+                return value[None]
+        return super().log_prob(query, exclude)
+
     def displacements(self, rows: Tensor, generator: torch.Generator | None) -> Tensor:
         assert self.bandwidth.local is not None
         return self.bandwidth.local.draw(rows, generator)

@@ -5,12 +5,12 @@ import math
 import torch
 from torch import Tensor
 
-from torchdensity._engine.local import autograd
-from torchdensity._engine.local.shapes import Accuracy, Kernels, Queries
+from torchdensity._engine.local import autograd, dense
+from torchdensity._engine.local.shapes import Accuracy, DenseShapes, Kernels, Queries
 from torchdensity._engine.problem import TAIL_TOLERANCE, TOLERANCE
 from torchdensity._model.local import LocalCovariances
 from torchdensity._runtime.tensors import all_finite, cast
-from torchdensity._runtime.upstream import is_transformed
+from torchdensity._runtime.upstream import in_forward_mode, is_transformed
 
 
 def _known_finite(values: Tensor) -> bool:
@@ -68,6 +68,21 @@ class LocalSum:
         if bad is not None:
             sums = sums.masked_fill(bad, -math.inf).masked_fill(query.isnan().any(1), math.nan)
         return cast(sums, dtype)
+
+    def fused(self, query: Tensor, query_ids: Tensor | None, normaliser: float) -> Tensor | None:
+        """``log_sum`` less the normaliser in the fewest launches, or None if that way does not suit."""
+        kernels = self._kernels
+        if query.is_cpu or is_transformed() or in_forward_mode():
+            return None
+        recording = torch.is_grad_enabled() and any(
+            values.requires_grad for values in (query, *kernels.tensors())
+        )
+        if recording or not isinstance(kernels.shapes, DenseShapes):
+            return None
+        queries, accuracy = Queries(query, query_ids), self._accuracy(query)[1]
+        return dense.log_densities(
+            kernels, queries, accuracy, query.dtype, self._log_peak, normaliser
+        )
 
     @torch.no_grad()
     def mean_shift(self, query: Tensor) -> tuple[Tensor, Tensor]:

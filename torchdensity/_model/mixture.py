@@ -66,6 +66,7 @@ class Mixture:
         self.weights, self.space = weights, space
         self.rtol, self.metric = rtol, bandwidth.metric
         self.reference = Reference(centres, weights, bandwidth.scales, checked, reused)
+        self.reference.metric = self.metric if reused else None
         self.owners: tuple[Tensor, int] | None = None
         self.inside: Tensor | None = None
         self._kept: Store = {}

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchdensity._kernels.warping import bend
+
 # Stands for a power of zero, which the formulas reach only as a limit.
 LOGARITHM = 2.0**-10
 # Up to here the number of operations costs more than their speed.
@@ -77,12 +79,8 @@ class Warp(NamedTuple):
         """
         if x.requires_grad or (x.is_cpu and x.numel() > _FEW_ELEMENTS):
             return self.forward(x), self.log_slope(x.nan_to_num()).sum(-1)
-        u = (x - self.shift) / self.scale
-        turned, bent = u.asinh() * self.power, self.bent
-        z = (turned.sinh() / self.power - self.origin) * self.gain
-        slopes = turned.cosh() * self.gain / torch.hypot(x - self.shift, self.scale)
-        logs = torch.where(bent, slopes.log(), 0.0).nan_to_num(0.0, 0.0, 0.0)
-        return torch.where(bent, z, x), logs.sum(-1)
+        z, logs = bend(x, *self)
+        return z, logs.nan_to_num(0.0, 0.0, 0.0).sum(-1)
 
     def select(self, axes: Sequence[int]) -> "Warp":
         return Warp(*(values[list(axes)] for values in self))

@@ -62,6 +62,14 @@ def moved(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
     return tensor.to(dtype).to(device)
 
 
+def uploaded(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """From the host. Only from pinned memory does a copy leave CUDA's queue running."""
+    tensor = torch.from_numpy(values) if isinstance(values, np.ndarray) else values
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
 def _unmasked(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, MaskedTensor):
         return tensor

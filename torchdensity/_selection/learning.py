@@ -11,9 +11,12 @@ from torch import Tensor
 
 from torchdensity._model.bandwidth import Bandwidth
 from torchdensity._runtime.progress import ConvergenceWarning, progress_bar, warn
+from torchdensity._runtime.tensors import cast, moved, uploaded, widest_float
 from torchdensity._selection.ascent import Array, Ascent
+from torchdensity._selection.guards import OUTER_SHARE
 from torchdensity._selection.likelihood import GuardedLikelihood, Sample, guarded_sample
 from torchdensity._selection.request import Request
+from torchdensity._selection.rounding import widths_of
 from torchdensity._selection.rules import (
     Selection,
     kernel_ratio,
@@ -31,7 +34,7 @@ _WIDE_START = 1.5  # times Scott's rule
 
 
 class Learned(NamedTuple):
-    bandwidths: Tensor  # one for each step, the last being the result
+    bandwidths: Tensor  # one for each step, the last being the result; on the host
     objectives: list[float]
     converged: bool
     floored: bool
@@ -39,40 +42,70 @@ class Learned(NamedTuple):
     kept_ties: bool = False
 
 
+class _Objective:
+    """The likelihood and its gradient, for any stretch of the ``first`` bandwidth.
+
+    The bandwidth's own arithmetic stays on the host, so a device gets one copy each way.
+    """
+
+    def __init__(self, likelihood: GuardedLikelihood, first: Bandwidth) -> None:
+        self.likelihood, self.first, self.strays = likelihood, first, 0
+
+    def bandwidth(self, position: Tensor) -> Bandwidth:
+        return self.first.stretched(position.reshape(self.first.factor.shape[1:]))
+
+    @torch.enable_grad()
+    def __call__(self, rows: Tensor | None, position: Array) -> tuple[float, Array]:
+        likelihood, parameters = self.likelihood, torch.from_numpy(position).requires_grad_()
+        bandwidth, device = self.bandwidth(parameters), likelihood.data.device
+        factor = bandwidth.factor
+        if not likelihood.data.is_cpu:
+            factor = uploaded(cast(factor.detach(), widest_float(device)), device).requires_grad_()
+        self._held = likelihood.hold_out(bandwidth._replace(factor=factor), rows)
+        value = likelihood.mean(self._held)
+        if not likelihood.data.is_cpu:
+            (slope,) = torch.autograd.grad(value, factor)
+            both = torch.cat([value.detach()[None], slope.flatten()]).cpu().double()
+            value = both[0] + both[1:] @ (bandwidth.factor - bandwidth.factor.detach()).flatten()
+        value = likelihood.rounding.corrected(value, bandwidth.factor[0])
+        return value.item(), torch.autograd.grad(value, parameters)[0].numpy()
+
+    def drop_strays(self) -> bool:
+        """Stop holding out the rows that the last call found far from all others, if they are few."""
+        likelihood = self.likelihood
+        most = math.ceil(OUTER_SHARE * len(likelihood.shares)) - self.strays
+        if not len(found := self._held.rows[likelihood.strays(self._held, most)]):
+            return False
+        likelihood.shares[found], self.strays = 0.0, self.strays + len(found)
+        return True
+
+
 def _climb(
     likelihood: GuardedLikelihood, start: Tensor, random_state: int | None, progress: bool
 ) -> Learned:
-    _, count, dim = likelihood.data.shape
-    first = Bandwidth.of(start)
-    reference = first.factor[0]
+    """From a float64 ``start`` on the host, where the results are too."""
+    (_, count, dim), first = likelihood.data.shape, Bandwidth.of(start)
+    reference, objective = first.factor[0], _Objective(likelihood, first)
 
-    def limits(deviations: Tensor, for_scalar: Callable[[Tensor], Tensor], free: float) -> Array:
-        widths = deviations / likelihood.kernel.deviation(dim)
+    def limits(widths: Tensor, for_scalar: Callable[[Tensor], Tensor], free: float) -> Array:
         if start.ndim == 2:
             logs = torch.full_like(reference, free).diagonal_scatter(
                 (widths / reference.diagonal()).log()
             )
         else:
             logs = ((widths if start.ndim else for_scalar(widths)) / reference).log()
-        return logs.flatten().cpu().double().numpy()
+        return logs.flatten().numpy()
 
-    lower = limits(likelihood.steps / 2, torch.min, -math.inf)
-    upper = limits(reference.new_tensor(likelihood.widest), torch.max, math.inf)
+    lower = limits(likelihood.rounding.floor, torch.min, -math.inf)
+    widest = reference.new_tensor(likelihood.widest) / likelihood.kernel.deviation(dim)
+    upper = limits(widest, torch.max, math.inf)
     noise = max(20 * torch.finfo(likelihood.data.dtype).eps, 1e-11)
     ascent = Ascent(np.zeros(len(lower)), lower, noise, upper)
     bandwidths, objectives = [], []
 
-    def evaluate(rows: Tensor | None, position: Array) -> tuple[float, Array]:
-        with torch.enable_grad():
-            parameters = torch.from_numpy(position).to(reference).requires_grad_()
-            value = likelihood(first.stretched(parameters.reshape(reference.shape)), rows)
-            (gradient,) = torch.autograd.grad(value, parameters)
-        return value.item(), gradient.cpu().double().numpy()
-
     def record(value: float) -> None:
-        position = torch.from_numpy(ascent.position).to(reference).reshape(reference.shape)
-        factor = likelihood.whole(first.stretched(position).factor[0])
-        bandwidths.append(first._replace(factor=factor[None]).value)
+        factor = objective.bandwidth(torch.from_numpy(ascent.position)).factor[0]
+        bandwidths.append(first._replace(factor=likelihood.rounding.whole(factor)[None]).value)
         objectives.append(value)
         bar.set_postfix(log_likelihood=value, refresh=False)
         bar.update()
@@ -83,16 +116,16 @@ def _climb(
         for size in sizes:
             rows = None
             if size < count:
-                rows = torch.from_numpy(random.choice(count, size, replace=False)).to(start.device)
+                rows = uploaded(random.choice(count, size, replace=False), likelihood.data.device)
             tolerance = _TOLERANCE if size == sizes[-1] else _WARM_UP_TOLERANCE
-            objective = functools.partial(evaluate, rows)
+            of_batch = functools.partial(objective, rows)
             for spare_rounds in range(_STRAY_ROUNDS, -1, -1):
-                converged = ascent.climb(objective, tolerance, _MAX_EVALUATIONS, record)
-                if not (spare_rounds and likelihood.drop_strays()):
+                converged = ascent.climb(of_batch, tolerance, _MAX_EVALUATIONS, record)
+                if not (spare_rounds and objective.drop_strays()):
                     break
                 ascent = Ascent(ascent.position, lower, noise, upper)
     floored = bool((ascent.position <= ascent.lower).any())
-    return Learned(torch.stack(bandwidths), objectives, converged, floored, likelihood.strays > 0)
+    return Learned(torch.stack(bandwidths), objectives, converged, floored, objective.strays > 0)
 
 
 def learn_bandwidth(
@@ -104,7 +137,8 @@ def learn_bandwidth(
     which no amount of copying can collapse. On a lattice, ties carry information, so a second climb
     keeps them; its result stands unless it fell further than rounding can explain.
     """
-    together = GuardedLikelihood(sample, keep_ties=False)
+    start = start.cpu().double()
+    together = GuardedLikelihood(sample, False, start.device)
     first = _climb(together, start, random_state, progress)
     if (
         sample.guarded.counts.max() == 1
@@ -112,11 +146,13 @@ def learn_bandwidth(
         or sample.groups is not None
     ):
         return first
-    tied = GuardedLikelihood(sample, keep_ties=True)
+    tied = GuardedLikelihood(sample, True, start.device)
     second = _climb(tied, first.bandwidths[-1], random_state, progress)
     before, after = (Bandwidth.of(learned.bandwidths[-1]).factor[0] for learned in (first, second))
-    fall = (before / after).diagonal() if start.ndim == 2 else before / after
-    if not first.floored and fall.max().log() > _TIE_FALL + 1.5 * together.cell_share(before):
+    fall = widths_of(before / after)
+    if not first.floored and fall.max().log() > _TIE_FALL + 1.5 * together.rounding.cell_share(
+        before
+    ):
         return first
     steps = torch.cat([first.bandwidths, second.bandwidths])
     return second._replace(
@@ -146,7 +182,7 @@ def cross_validated(request: Request, kind: str) -> Selection:
         message = "the 'loo' bandwidth had not settled at the step limit; see history_"
         warn(message, ConvergenceWarning)
 
-    path = learned.bandwidths / ratio
+    path = moved(learned.bandwidths / ratio, start.device, start.dtype)
     chosen.steps = chosen.bandwidth.expand(len(path), *chosen.bandwidth.shape).clone()
     each_step: tuple[slice | Tensor, ...] = (slice(None), *at)
     chosen.steps[each_step] = torch.diag_embed(path.square()) if singular else path

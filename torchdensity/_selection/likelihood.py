@@ -13,13 +13,12 @@ from torchdensity._model.making import make_mixture
 from torchdensity._model.mixture import Mixture, sum_of_others
 from torchdensity._model.space import Space
 from torchdensity._model.sphere import to_degrees
-from torchdensity._runtime.tensors import as_array, widest_float
-from torchdensity._selection.guards import OUTER_SHARE, Guarded, find_rounding, guard
+from torchdensity._runtime.tensors import as_array, cast, widest_float
+from torchdensity._selection.guards import Guarded, find_rounding, guard
 from torchdensity._selection.request import Request
+from torchdensity._selection.rounding import Rounding
 from torchdensity._selection.rules import is_constant, measure_spread, no_spread
 
-# A kernel at the floor of half a step has this share of its mass in its own cell, along one axis.
-_LARGEST_CELL_SHARE = 0.8
 # At a maximum, a stray's sum over the other rows is this many nats below one kernel's peak.
 _STRAY_DEPTH, _STRAY_DEPTH_PER_AXIS = 100.0, 3.0
 
@@ -85,79 +84,76 @@ def guarded_sample(request: Request) -> tuple[Sample, Tensor]:
     ), axes
 
 
-class GuardedLikelihood:
-    """The mean held-out log density of distinct rows, as a function of the bandwidth's factor."""
+class HeldOut(NamedTuple):
+    rows: Tensor
+    values: Tensor  # their log densities
+    mixture: Mixture
 
-    def __init__(self, sample: Sample, keep_ties: bool) -> None:
+
+class GuardedLikelihood:
+    """The mean held-out log density of distinct rows, as a function of the bandwidth.
+
+    None of it stalls a device. Its ``rounding`` is for bandwidths on the device ``beside``.
+    """
+
+    def __init__(self, sample: Sample, keep_ties: bool, beside: torch.device) -> None:
         data, scales, guarded, kernel, self.space, self.widest, self.groups = sample
         self.data, self.kernel = data[None], kernel
         self.scales = None if scales is None else scales[None]
-        self.steps = torch.from_numpy(guarded.steps).to(data.device, widest_float(data.device))
-        self.hollow = guarded.tied and not keep_ties
+        self.rounding = Rounding(guarded.steps, kernel, guarded.tied and not keep_ties, beside)
         weights, counts = guarded._replace(tied=guarded.tied or keep_ties).counted
         self.weights = None if weights is None else torch.from_numpy(weights).to(data)[None]
-        self.own = None
+        self._ties = None
         if keep_ties and self.weights is not None:
-            self.own = self.weights / torch.from_numpy(counts).to(data)
-        self.targets = torch.tensor(guarded.targets, device=data.device)
-        self.strays = 0
+            wide = self.weights.to(widest_float(data.device))
+            ties = (self.weights - self.weights / torch.from_numpy(counts).to(data)).to(wide)
+            volumes = 0 if self.scales is None else data.shape[1] * self.scales.log()
+            self._ties = ties.log() - volumes, (sum_of_others(wide) + ties).log()
+        # What each row counts for in the mean; nothing, if it is not to be held out.
+        self.shares = torch.tensor(guarded.targets, device=data.device).to(
+            widest_float(data.device)
+        )
+        self.shares *= 1 if self.weights is None else self.weights[0]
+        self._every = torch.arange(len(data), device=data.device)
         self._mixture: Mixture | None = None
 
-    def drop_strays(self) -> bool:
-        """Stop holding out the rows that the last call found far from all others, if they are few."""
-        rows, depth = self._last
-        _, count, dim = self.data.shape
-        limit = _STRAY_DEPTH * max(1, count / 1000) ** 0.2 + _STRAY_DEPTH_PER_AXIS * dim
-        found = rows[(depth > limit) & self.targets[rows]]
-        if not 0 < len(found) <= math.ceil(OUTER_SHARE * count) - self.strays:
-            return False
-        self.targets[found], self.strays = False, self.strays + len(found)
-        return True
-
-    def cell_share(self, factor: Tensor) -> Tensor:
-        """The share of a kernel's mass that falls in the lattice cell it is centred on."""
-        widths = factor.diagonal() if factor.ndim == 2 else factor
-        peak = math.exp(-self.kernel.log_mass(len(self.steps)) / len(self.steps))
-        return (self.steps * peak / widths).clamp_max(_LARGEST_CELL_SHARE).prod()
-
-    def whole(self, factor: Tensor) -> Tensor:
-        """A kernel without its centre is wider; this is the whole kernel of the same variance."""
-        return factor * (1 - self.cell_share(factor)) ** -0.5 if self.hollow else factor
-
-    def __call__(self, bandwidth: Bandwidth, rows: Tensor | None) -> Tensor:
-        data, weights, factor = self.data, self.weights, bandwidth.factor[0]
-        held_out = data if rows is None else data[:, rows]
-        rows = torch.arange(data.shape[1], device=data.device) if rows is None else rows
+    def hold_out(self, bandwidth: Bandwidth, rows: Tensor | None) -> HeldOut:
+        data = self.data
+        points, rows = (data, self._every) if rows is None else (data[:, rows], rows)
         bandwidth = bandwidth._replace(scales=self.scales)
         if self._mixture is None:
             name = self.kernel.name
-            mixture = make_mixture(data, bandwidth, name, weights, self.space, None, True, True)
+            mixture = make_mixture(
+                data, bandwidth, name, self.weights, self.space, None, True, True
+            )
             if self.groups is not None:
                 mixture = mixture.owned_by(self.groups, data.shape[1])
         else:
             mixture = self._mixture.with_bandwidth(bandwidth)
         self._mixture = mixture
-        if self.own is None or weights is None:
+        if self._ties is None:
             owners = rows if self.groups is None else self.groups[rows]
-            values = mixture.log_prob(held_out, owners[None]).to(factor.dtype)
+            values = mixture.log_prob(points, owners[None])
         else:
-            ties = (weights - self.own)[:, rows].to(factor.dtype)
-            log_ties = ties.log()
-            if self.scales is not None:
-                log_ties = log_ties - data.shape[2] * self.scales[:, rows].log()
-            others = sum_of_others(weights.to(factor.dtype))[:, rows] + ties
-            values = mixture.log_sum(held_out, rows[None]).logaddexp(log_ties)
-            values = values - mixture.log_normaliser_for(others.log())
-        shares = torch.ones_like(values) if weights is None else weights[:, rows]
-        # A light row pulls on the bandwidth only in proportion to its weight.
-        depth = -(values + mixture.log_normaliser_for(math.log(data.shape[1]))).detach()
-        self._last = rows, (depth * (shares / shares.mean()).clamp_max(1))[0]
-        shares = shares * self.targets[rows]
-        mean = (values * shares).sum() / shares.sum()
-        # On a lattice a narrow kernel sums to more than 1, which would reward narrowness itself.
-        rounded = self.steps > 0
-        widths = factor.diagonal() if factor.ndim == 2 else factor.expand_as(self.steps)
-        in_steps = widths[rounded] * self.kernel.deviation(len(rounded)) / self.steps[rounded]
-        mean = mean - (2 * (-2 * math.pi**2 * in_steps.square()).exp()).log1p().sum()
-        # Holding a whole cell out takes the kernel's centre away, so the rest is renormalised.
-        return mean - torch.log1p(-self.cell_share(factor)) if self.hollow else mean
+            log_ties, log_total = (each[:, rows] for each in self._ties)
+            values = mixture.log_sum(points, rows[None]).logaddexp(log_ties)
+            values = values - mixture.log_normaliser_for(log_total)
+        return HeldOut(rows, cast(values[0], mixture.wide), mixture)
+
+    @torch.no_grad()
+    def strays(self, held: HeldOut, most: int) -> Tensor:
+        """Which of those rows lie far from all others; none, if more than ``most`` do."""
+        (_, count, dim), rows = self.data.shape, held.rows
+        depth = -(held.values + held.mixture.log_normaliser_for(math.log(count))[0])
+        if self.weights is not None:
+            # A light row pulls on the bandwidth only in proportion to its weight.
+            weights = self.weights[0, rows]
+            depth *= (weights / weights.mean()).clamp_max(1)
+        limit = _STRAY_DEPTH * max(1, count / 1000) ** 0.2 + _STRAY_DEPTH_PER_AXIS * dim
+        found = (depth > limit) & (self.shares[rows] > 0)
+        return found & (found.sum() <= most)
+
+    def mean(self, held: HeldOut, without: Tensor | None = None) -> Tensor:
+        shares = self.shares[held.rows]
+        shares = shares if without is None else shares.masked_fill_(without, 0.0)
+        return held.values.dot(shares.div_(shares.sum()))

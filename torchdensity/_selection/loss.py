@@ -1,7 +1,6 @@
 """The objective that "loo" climbs, for an optimiser that knows nothing of its guards."""
 
 import dataclasses
-import math
 
 import torch
 from torch import Tensor
@@ -11,6 +10,7 @@ from torchdensity._selection.guards import OUTER_SHARE
 from torchdensity._selection.learning import learn_bandwidth
 from torchdensity._selection.likelihood import GuardedLikelihood, Sample, guarded_sample
 from torchdensity._selection.request import Request
+from torchdensity._selection.rounding import widths_of
 from torchdensity._selection.rules import kernel_ratio, measure_spread, rule_of_thumb
 
 _HOLLOW_ROUNDS = 4
@@ -44,40 +44,35 @@ class GuardedLoss:
         start = scott.bandwidth.diagonal().sqrt() if self._flat else scott.bandwidth
         start = 2 * start * kernel_ratio(sample.kernel, len(axes), start.ndim == 2)
         self._likelihood = GuardedLikelihood(
-            sample, _keeps_ties(sample, start, request.random_state)
+            sample, _keeps_ties(sample, start, request.random_state), axes.device
         )
-        floor = self._likelihood.steps / 2 / sample.kernel.deviation(len(axes))
+        floor = self._likelihood.rounding.floor
         self._floor = floor.min() if kind == "scalar" else floor
 
-        self._targets = self._likelihood.targets
         places = torch.arange(count, device=axes.device)
         positive = places if masses is None else places[masses > 0]
-        held_out = self._targets.nonzero()[:, 0]
+        held_out = self._likelihood.shares.nonzero()[:, 0]
         own = torch.full_like(places, -1)
         own[positive[torch.from_numpy(sample.guarded.rows).to(axes.device)][held_out]] = held_out
         # Rows that the guards set aside take turns to stand for those that are held out.
         self._stand_ins = torch.where(own < 0, held_out[(own < 0).cumsum(0) % len(held_out)], own)
 
     def __call__(self, bandwidth: Bandwidth, rows: Tensor | None) -> Tensor:
-        likelihood = self._likelihood
+        likelihood, rounding = self._likelihood, self._likelihood.rounding
         if self._axes is not None:
             bandwidth = bandwidth.marginal(self._axes)
         if self._flat:
             bandwidth = Bandwidth("diagonal", bandwidth.widths(len(self._floor)))
         whole = factor = bandwidth.factor[0] * self._ratio
-        for _ in range(_HOLLOW_ROUNDS * likelihood.hollow):
-            factor = whole * (1 - likelihood.cell_share(factor)).sqrt()
+        for _ in range(_HOLLOW_ROUNDS * rounding.hollow):
+            factor = whole * (1 - rounding.cell_share(factor)).sqrt()
         # Below the floor that rounding sets, the loss is the floor's, and a slope that leads back up.
-        shortfall = (self._floor / (factor.diagonal() if factor.ndim == 2 else factor)).clamp_min(1)
+        shortfall = (self._floor / widths_of(factor)).clamp_min(1)
         bandwidth = bandwidth._replace(factor=(factor * shortfall)[None])
 
         rows = None if rows is None else self._stand_ins[rows]
-        count = len(self._targets)
+        held = likelihood.hold_out(bandwidth, rows)
         # Strays are judged afresh at each call, and may be only a small share of its rows.
-        likelihood.targets = self._targets.clone()
-        allowed = int(OUTER_SHARE * (count if rows is None else min(count, len(rows))) + 0.5)
-        likelihood.strays = math.ceil(OUTER_SHARE * count) - allowed
-        value = likelihood(bandwidth, rows)
-        if likelihood.drop_strays():
-            value = likelihood(bandwidth, rows)
-        return shortfall.log().sum() - value
+        most = int(OUTER_SHARE * min(len(likelihood.shares), len(held.rows)) + 0.5)
+        value = likelihood.mean(held, likelihood.strays(held, most))
+        return shortfall.log().sum() - rounding.corrected(value, bandwidth.factor[0])

@@ -20,7 +20,15 @@ from torchdensity._engine.local.shapes import DenseShapes, Kernels, Queries
 from torchdensity._engine.log_sum import LogSum
 from torchdensity._engine.operands import Operands
 from torchdensity._engine.problem import TAIL_TOLERANCE, TOLERANCE
+from torchdensity._kernels.formulas import GAUSSIAN
+from torchdensity._model.bandwidth import Bandwidth
+from torchdensity._model.density import Density
+from torchdensity._model.parts import Parts
+from torchdensity._model.space import FREE
+from torchdensity._model.warp import Warp
 from torchdensity._runtime.tensors import widest_float
+from torchdensity.modes.climbing import polish
+from torchdensity.modes.landscape import Landscape
 
 _COMPARED_ROWS = 300
 _GRADIENT_TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-8}
@@ -62,6 +70,21 @@ def _small_sum_with_options(query: Tensor, data: Tensor) -> Tensor:
     return functional.kde_log_prob(query, data, widths, weights=each, scales=each, exclude=rows)
 
 
+def _small_compact_sum(query: Tensor, data: Tensor) -> Tensor:
+    return functional.kde_log_prob(query, data, 9.0, kernel="triweight")
+
+
+def _warped_matrix(query: Tensor, data: Tensor) -> Tensor:
+    """As a fitted model scores."""
+    one = torch.ones_like(data[0], dtype=widest_float(data.device))
+    warp = Warp.about(110 * one, 105 * one, 4 * one, one.cumsum(0) / len(one))
+    matrix, centres = (one.diag() + 0.5) / 2, warp.forward(data.to(one.dtype))
+    parts = Parts(warp, centres, None, None, matrix, None)
+    return Density(parts, FREE, "gaussian", len(data), query.dtype, reused=True).log_prob(
+        query[None]
+    )[0]
+
+
 def _tiled_sum(query: Tensor, data: Tensor, kernel: str = "gaussian", width: float = 0.8) -> Tensor:
     """By the way that large jobs take."""
     widths = data.new_full((1, 1), width, dtype=widest_float(data.device))
@@ -99,10 +122,18 @@ def _local(query: Tensor, data: Tensor) -> Tensor:
     return torch.cat([part[:count].reshape(count, -1) for part in parts], 1)
 
 
+def _polished(query: Tensor, data: Tensor) -> Tensor:
+    """The heights of the two clusters' peaks."""
+    landscape = Landscape(data, Bandwidth.of(data.new_full((), 2.0)), GAUSSIAN)
+    return polish(landscape, query[:2].to(landscape.wide)).strength
+
+
 CHECKS = (
     Check("small sums and gradients", _small_sum, 3, True),
     Check("small sums with weights, scales and exclusion", _small_sum_with_options, 12, True),
     Check("small sums in float64", _small_sum, 3, True, torch.float64),
+    Check("small sums with a compact kernel", _small_compact_sum, 3, True),
+    Check("a warp and a matrix bandwidth", _warped_matrix, 3),
     *(Check(f"tiled sums in {dim} dimensions", _tiled_sum, dim) for dim in (3, 16, 64)),
     *(Check(f"tiled gradients in {dim} dimensions", _tiled_sum, dim, True) for dim in (3, 24)),
     Check("a compact kernel", functools.partial(_tiled_sum, kernel="biweight", width=9.0), 4),
@@ -112,6 +143,7 @@ CHECKS = (
     Check("neighbours that skip distant tiles", _neighbours, 4, large=True),
     Check("weighted means and gradients", _mean, 3, True),
     Check("local covariances", _local, 2),
+    Check("climbing to a mode", _polished, 2),
 )
 
 

@@ -10,10 +10,12 @@ from torchdensity._engine.dispatch import choose_backend, forced_backend, report
 from torchdensity._kernels.formulas import GAUSSIAN
 from torchdensity.modes.landscape import STEP_TOLERANCE, Climb, Landscape
 from torchdensity.modes.polishing import (
-    LEVEL_SLOPE,
+    GOING,
+    HEIGHT,
     LONGEST_POLISH_STEP,
     POLISH_STEPS,
     POLISH_TOLERANCE,
+    VECTORS,
     nudge,
 )
 
@@ -55,13 +57,13 @@ def climb(
     ends, strength = seeds.clone(), seeds.new_empty(len(seeds), dtype=landscape.wide)
     settled = torch.zeros_like(strength, dtype=torch.bool)
     active, here, taken = torch.arange(len(seeds), device=seeds.device), seeds, 0
-    stride = 1 if seeds.is_cpu or path is not None else _STEPS_UNSEEN
+    unseen = 1 if seeds.is_cpu or path is not None else _STEPS_UNSEEN
     while len(active) and taken < limit:
         if path is None and (loops := _whole_climbs(landscape, len(active))):
             rest = loops.climb(landscape, here, limit - taken)
             ends[active], strength[active], settled[active] = rest[:3]
             return Climb(ends, strength, settled, taken + rest.iterations)
-        for _ in range(min(stride, limit - taken)):
+        for _ in range(min(unseen, limit - taken)):
             shift, before, taken = landscape.shift(here), here, taken + 1
             here = landscape.moved(here, shift.step)
         # Far from the origin, a step can be too small for the float type to take.
@@ -83,30 +85,19 @@ def polish(landscape: Landscape, candidates: Tensor) -> Climb:
     if loops := _whole_climbs(landscape, len(here)):
         return loops.polish(landscape, here)
     shift = landscape.shift(here, precise=True)
-    gradient, height = shift.step, shift.strength
+    gradient, height = shift.step, shift.strength[:, None]
     tolerance = max(POLISH_TOLERANCE, 100 * torch.finfo(here.dtype).eps)
-    slope, gain = gradient.norm(dim=1), torch.ones_like(height)
-    longest, going = gain * LONGEST_POLISH_STEP, gain > 0
-    ends, strength, settled = here.clone(), height.clone(), ~going
-    active, taken = torch.arange(len(here), device=here.device), 0
+    one, dim = torch.ones_like(height), here.shape[1]
+    state = torch.cat([height, one, one * LONGEST_POLISH_STEP, one, here, gradient, gradient], 1)
+    loops = choose_backend("modes.{}_polish", here, 0).loops
+    last, active, taken = state.clone(), torch.arange(len(here), device=here.device), 0
     while len(active) and taken < POLISH_STEPS:
         for _ in range(1 if here.is_cpu else _STEPS_UNSEEN):
-            factor, taken = torch.minimum(gain, (longest / slope).clamp_min_(1)), taken + 1
-            step, length = gradient * factor[:, None], slope * factor
-            trial = landscape.moved(here, step)
-            shift = landscape.shift(trial, precise=True)
-            bend = torch.linalg.vecdot(step, gradient - shift.step) / length.square()
-            gain = torch.where(bend > 0, bend.reciprocal(), 4 * gain).clamp_(1, 1e9)
-            # A plain step always climbs; a longer one that falls noticeably is taken back.
-            kept = (((reached := shift.strength) >= height - 1e-6) | (factor <= 1.01)) & going
-            longest = torch.where(kept, longest * 1.2, length / 2).clamp_max_(LONGEST_POLISH_STEP)
-            going &= (trial != here).any(1)
-            here = torch.where(kept[:, None], trial, here)
-            gradient = torch.where(kept[:, None], shift.step, gradient)
-            height, slope = torch.where(kept, reached, height), gradient.norm(dim=1)
-            going &= slope > torch.where(bend.abs() < 10 * LEVEL_SLOPE, LEVEL_SLOPE, tolerance)
-        ends[active], strength[active], settled[active] = here, height, ~going
-        if len(rest := going.nonzero()[:, 0]) < len(active):
-            state = (active, here, gradient, height, slope, gain, longest, going)
-            active, here, gradient, height, slope, gain, longest, going = (v[rest] for v in state)
-    return Climb(ends, strength, settled, 0)
+            trial = landscape.moved(state[:, VECTORS : VECTORS + dim], state[:, -dim:])
+            state = loops.advance(state, trial, landscape.shift(trial, precise=True), tolerance)
+            taken += 1
+        last[active] = state
+        if len(rest := state[:, GOING].nonzero()[:, 0]) < len(active):
+            active, state = active[rest], state[rest]
+    ends = last[:, VECTORS : VECTORS + dim].contiguous()
+    return Climb(ends, last[:, HEIGHT].contiguous(), last[:, GOING] == 0, 0)

@@ -1,6 +1,7 @@
 """Whole climbs over little data, in float64, where a call for each step would cost more than it."""
 
 import math
+from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +23,7 @@ from torchdensity._engine.numba.lanes import (
 )
 from torchdensity._kernels.formulas import GAUSSIAN
 from torchdensity._model.bandwidth import Bandwidth
-from torchdensity._runtime.compiling import Jit, entry, inner
+from torchdensity._runtime.compiling import Jit, entry, inner, specialise
 from torchdensity._runtime.tensors import as_array
 from torchdensity._runtime.threads import run_in_chunks
 from torchdensity.modes.landscape import STEP_TOLERANCE, Climb, Landscape
@@ -31,11 +32,16 @@ from torchdensity.modes.polishing import (
     LONGEST_POLISH_STEP,
     POLISH_STEPS,
     POLISH_TOLERANCE,
+    stride,
+    verdict,
 )
 
 VARIANTS = [()]
 _LANES = 32
 _ENDLESS = -1
+_SCALARS = ModuleType("scalars")
+vars(_SCALARS).update(minimum=min, maximum=max, where=choose)
+_stride, _verdict = (inner(specialise(rule, xp=_SCALARS)) for rule in (stride, verdict))
 
 
 class _Ground(NamedTuple):
@@ -114,26 +120,23 @@ def _dot(one: Jit, other: Jit, dim: int) -> float:
 
 @inner
 def _polish(ground: Jit, point: Jit, scratch: Jit) -> tuple[float, bool]:
-    """The same rule as ``climbing.polish``."""
     dim = len(ground.scale)
     gradient, after, trial = scratch, pointer(scratch, dim), pointer(scratch, 2 * dim)
     terms, gain, longest = pointer(scratch, 3 * dim), 1.0, LONGEST_POLISH_STEP
     height = _shift(ground, point, gradient, terms)
     slope = math.sqrt(_dot(gradient, gradient, dim))
     for _ in range(POLISH_STEPS):
-        factor = min(gain, max(longest / slope, 1.0))
+        factor = _stride(gain, longest, slope)
         if not _move(ground, point, gradient, factor, trial):
             return height, True
         reached = _shift(ground, trial, after, terms)
-        bend = (1 - _dot(gradient, after, dim) / slope**2) / factor
-        gain = min(max(1 / bend if bend > 0 else 4 * gain, 1.0), 1e9)
-        kept = reached >= height - 1e-6 or factor <= 1.01
-        longest = min(longest * 1.2 if kept else slope * factor / 2, LONGEST_POLISH_STEP)
+        product, rise = _dot(gradient, after, dim), reached - height
+        kept, gain, longest, level = _verdict(factor, slope, product, rise, gain, longest)
         if kept:
             for d in range(dim):
                 point[d], gradient[d] = trial[d], after[d]
             height, slope = reached, math.sqrt(_dot(after, after, dim))
-        if slope <= (LEVEL_SLOPE if abs(bend) < 10 * LEVEL_SLOPE else POLISH_TOLERANCE):
+        if slope <= (LEVEL_SLOPE if level else POLISH_TOLERANCE):
             return height, True
     return height, False
 

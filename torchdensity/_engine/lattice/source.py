@@ -11,6 +11,7 @@ from torch import Tensor
 
 from torchdensity._engine.lattice.design import Array
 from torchdensity._engine.problem import Cloud, Problem
+from torchdensity._runtime.tensors import uploaded
 
 _SAMPLE = 1024
 # Points this many nats heavier than most would put every other sum out of depth.
@@ -74,7 +75,7 @@ def _sample_rows(cloud: Cloud) -> Array:
 
 def sample_of(cloud: Cloud, scale: Tensor) -> tuple[Array, Array]:
     """Some points, and the scale (D,), in one read from the device."""
-    rows = torch.from_numpy(_sample_rows(cloud)).to(scale.device, non_blocking=True)
+    rows = uploaded(_sample_rows(cloud), scale.device)
     both = torch.cat([scale, cloud.coords[0, rows]]).cpu().double().numpy()
     return both[1:], both[0]
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchdensity._engine.dispatch import choose_backend, report
+from torchdensity._engine.dispatch import choose_backend, compiled_backend, report
 from torchdensity._engine.local.shapes import Accuracy, DenseShapes, Kernels, Queries
 from torchdensity._runtime.tensors import cast
 
@@ -77,6 +77,22 @@ def log_sums(kernels: Kernels, queries: Queries, accuracy: Accuracy) -> Tensor:
             rows = torch.from_numpy(deep)
             sums[rows] = in_type(wide, queries.of_rows(rows))
     return sums
+
+
+def log_densities(
+    kernels: Kernels,
+    queries: Queries,
+    accuracy: Accuracy,
+    result: torch.dtype,
+    log_unit: Tensor,
+    normaliser: float,
+) -> Tensor | None:
+    """``log_sums`` with all that comes before and after it, if a GPU's loops can do that at once."""
+    if not (queries.coords.is_cuda and compiled_backend("local", queries.coords, 0)):
+        return None
+    dtype = torch.float32 if _float32_depth(kernels, queries, accuracy) else kernels.heights.dtype
+    loops = _loops(kernels, queries, dtype)
+    return loops.log_densities(kernels, queries, dtype, result, log_unit, normaliser)
 
 
 def _type_for_moments(

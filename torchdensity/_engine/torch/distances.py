@@ -27,6 +27,17 @@ def tile_limits(queries: Tensor, points: int, copies: bool = True) -> tuple[int,
     return max(1, min(size // (rows * columns), most_rows // (rows + columns))), rows, columns
 
 
+def product_roundoff(dim: int, dtype: torch.dtype) -> float:
+    """The error of a squared distance from a product, as a share of the squared norms."""
+    return (12 + dim**0.5) * torch.finfo(dtype).eps / 2
+
+
+def moments_by_product(weight: Tensor, q: Tensor, x: Tensor, second: bool) -> list[Tensor]:
+    total, pulled = weight.sum(2, keepdim=True), weight @ x
+    first = pulled.addcmul(q, total, value=-1)
+    return [first, weight @ x.square() - q * (pulled + first)] if second else [first]
+
+
 class TilePairs:
     """``r2`` (B, M, N) is accurate for every pair, however far the tile is from the origin."""
 
@@ -38,13 +49,8 @@ class TilePairs:
         max_norm: bool,
         trust_for: Callable[[float], Trust | None],
         measure: Measure | None = None,
-        doubts: list[Tensor] | None = None,
     ) -> None:
-        """``measure`` is another back end's loop for exact distances.
-
-        With a list of ``doubts``, the host reads nothing: whether some pair is inaccurate after all
-        is added to the list, for the caller to act on.
-        """
+        """``measure`` is another back end's loop for exact distances."""
         self._queries, self._points, self._scale = queries, points, scale
         self._centred: tuple[Tensor, Tensor] | None = None
         if measure is not None:
@@ -53,11 +59,11 @@ class TilePairs:
         batch, count, dim = queries.coords.shape
         # The wide type also keeps the product out of reach of TF32, bfloat16 and autocast.
         wide = widest_float(scale.device)
-        trust = trust_for((12 + dim**0.5) * torch.finfo(wide).eps / 2)
+        trust = trust_for(product_roundoff(dim, wide))
         # On an accelerator, differences that fit in one tile take fewer launches, and no check.
         worth = scale.is_cpu or batch * count * points.coords.shape[1] * dim > tile_size(scale)
         if trust is not None and dim >= _PRODUCT_DIMENSIONS and count >= 8 and worth:
-            self.r2 = self._by_product(trust, wide, doubts)
+            self.r2 = self._by_product(trust, wide)
         else:
             self.r2 = self._by_differences(max_norm)
 
@@ -90,7 +96,7 @@ class TilePairs:
         assert total is not None
         return total
 
-    def _by_product(self, trust: Trust, wide: torch.dtype, doubts: list[Tensor] | None) -> Tensor:
+    def _by_product(self, trust: Trust, wide: torch.dtype) -> Tensor:
         centre = self._queries.coords.mean(1, keepdim=True, dtype=wide)
 
         def centred(cloud: Cloud) -> Tensor:
@@ -106,10 +112,7 @@ class TilePairs:
         self._doubtful: tuple[Tensor, ...] = ()
         # Written so that NaN, from overflow, counts as doubtful.
         worst = (own_limit + x2.amax(2, keepdim=True) * trust.share).clamp_min_(trust.floor)
-        trusted = (r2.amin(2, keepdim=True) > worst).all()
-        if doubts is not None:
-            doubts.append(~trusted)
-        elif not trusted:
+        if not (r2.amin(2, keepdim=True) > worst).all():
             limit = (own_limit + x2 * trust.share).clamp_min_(trust.floor)
             self._doubtful = (r2 > limit).logical_not_().nonzero(as_tuple=True)
             for pairs, u in self._doubtful_displacements():
@@ -138,11 +141,7 @@ class TilePairs:
         trusted = weight.to(q.dtype, copy=True)
         if self._doubtful:
             trusted[self._doubtful] = 0
-        total, pulled = trusted.sum(2, keepdim=True), trusted @ x
-        out = [pulled - q * total]
-        if second:
-            out.append(trusted @ x.square() - q * (pulled + out[0]))
-        out = [moment.to(weight.dtype) for moment in out]
+        out = [moment.to(weight.dtype) for moment in moments_by_product(trusted, q, x, second)]
         for (b, i, j), u in self._doubtful_displacements():
             pull = weight[b, i, j][:, None]
             for moment in out:

@@ -10,13 +10,9 @@ from torch import Tensor
 from torchdensity._engine.lattice.design import FAINTEST, Array
 from torchdensity._engine.lattice.lattice import Placement
 from torchdensity._engine.problem import Cloud
-from torchdensity._runtime.tensors import large_empty
+from torchdensity._runtime.tensors import large_empty, uploaded
 
 COMPILED = False
-
-
-def _uploaded(values: Array, like: Tensor) -> Tensor:
-    return torch.from_numpy(values).to(like.device, non_blocking=True)
 
 
 def extent(points: Cloud) -> Array:
@@ -41,7 +37,7 @@ def _windows(
         np.arange(width) + lead,
         within,
     ]
-    packed = _uploaded(np.concatenate(parts, dtype=np.float64), cloud.coords)
+    packed = uploaded(np.concatenate(parts, dtype=np.float64), cloud.coords.device)
     origin, scale, shift, low, high, steps, taps, nodes = packed.split([len(p) for p in parts])
     size = 1 + (2**19 if packed.is_cpu else 2**25) // len(within)
     for start in range(0, cloud.coords.shape[1], size):
@@ -83,7 +79,7 @@ def _convolved(values: Tensor, taps: Array) -> Tensor:
     radius, side = len(taps) // 2, 32 if values.is_cpu or values.ndim == 1 else 512
     padded_taps = np.pad(taps, side - 1)
     rows = np.lib.stride_tricks.sliding_window_view(padded_taps, side + 2 * radius)[::-1]
-    band = _uploaded(rows.copy(), values)
+    band = uploaded(rows.copy(), values.device)
     if values.ndim == 1:
         padded = torch.nn.functional.pad(values, (radius, radius + -len(values) % side))
         return (padded.unfold(0, band.shape[1], side) @ band.T).flatten()[: len(values)]

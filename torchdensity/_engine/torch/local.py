@@ -30,6 +30,10 @@ def _blocks(
             yield rows, own, shares, offsets, steps
 
 
+def log_densities(*_: object) -> None:
+    """Torch has no fewer steps to these than the caller has."""
+
+
 def query_moments(
     kernels: Kernels,
     queries: Queries,

@@ -1,6 +1,6 @@
-"""Launching small Gaussian sums: three launches forward, and two for each gradient."""
+"""Launching small sums: two or three launches forward, and two for each gradient."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -8,9 +8,12 @@ from torch import Tensor
 
 from torchdensity._engine.operands import Operands
 from torchdensity._engine.problem import empty_unit
-from torchdensity._engine.reference import PerPoint
-from torchdensity._engine.triton.direct_kernels import finish_kernel, parts_kernel, pulls_kernel
+from torchdensity._engine.reference import Reference
+from torchdensity._engine.triton.direct_kernels import parts_kernel, pulls_kernel
+from torchdensity._engine.triton.formulas import profile
 from torchdensity._engine.triton.layout import Launch, as_constants, on_device_of, programs_wanted
+from torchdensity._engine.triton.rows import finished
+from torchdensity._kernels.formulas import Kernel
 
 LAUNCH = Launch(128, 8, 4, 1)
 _MOST_SPLITS = 256
@@ -19,8 +22,15 @@ _MOST_SPLITS = 256
 class Spec(NamedTuple):
     """Everything that a variant of the kernels is compiled for."""
 
+    exponent: Any
+    shape: Any
+    slope: Any
+    source: str
+    gaussian: bool
+    compact: bool
+    max_norm: bool
+    edge: float
     dim: int
-    padded_dim: int
     widths: int
     weighted: bool
     stretched: bool
@@ -48,21 +58,30 @@ def _shared_out(own: Tensor, others: int) -> tuple[int, int, int]:
     return blocks, each, triton.cdiv(others, each)
 
 
+def _scale(metric: Tensor, query: Tensor, reference: Reference) -> Tensor:
+    """(B, D) inverse widths, kept for the bandwidth that the reference was made with."""
+
+    def make() -> Tensor:
+        out = query.new_empty(len(query), query.shape[2])
+        return torch.reciprocal(metric.detach().expand_as(out), out=out)
+
+    return reference.keep("scale", make) if metric is reference.metric else make()
+
+
 def forward(
-    operands: Operands, per_point: PerPoint, checked: bool, normaliser: float | None
+    operands: Operands, reference: Reference, kernel: Kernel, normaliser: float | None
 ) -> tuple[Tensor, State]:
     query, data, dtype = operands.query, operands.data, operands.query.dtype
     (batch, count, dim), points = query.shape, data.shape[1]
-    widths = operands.metric.detach().expand(batch, dim)
-    scale = torch.reciprocal(widths, out=query.new_empty(batch, dim))
+    scale, per_point = _scale(operands.metric, query, reference), reference.per_point(dtype)
     spec = Spec(
+        *profile(kernel, dtype),
         dim=dim,
-        padded_dim=triton.next_power_of_2(dim),
         widths=operands.metric.shape[1],
         weighted=per_point.log_weight is not None,
         stretched=per_point.stretch is not None,
         excluding=operands.query_ids is not None and operands.data_ids is not None,
-        checked=checked,
+        checked=reference.checked,
         normalised=int(normaliser is not None),
         empty_unit=empty_unit(dtype),
         rows=LAUNCH.rows,
@@ -71,22 +90,17 @@ def forward(
     extras = (per_point.log_weight, per_point.stretch, operands.query_ids, operands.data_ids)
     given = tuple(scale if values is None else values.contiguous() for values in extras)
     inputs = query, query.stride(), data, data.stride(), scale, given
-    log_unit, spoiled = (
-        None if x is None else x.contiguous() for x in (per_point.log_unit, per_point.spoiled)
-    )
     blocks, each, splits = _shared_out(query, points)
     parts, sums = query.new_empty(batch, splits, count, 2), query.new_empty(batch, count, 2)
-    out = query.new_empty(batch, count, dtype=dtype if spec.normalised else operands.result_dtype)
     with on_device_of(query):
-        constants, options = as_constants(spec), LAUNCH.options
         parts_kernel[(blocks * splits,)](
-            *inputs, parts, count, points, each, splits, constants, **options
+            *inputs, parts, count, points, each, splits, as_constants(spec), **LAUNCH.options
         )
-        finish_kernel[(blocks,)](
-            *(query, query.stride(), widths, widths.stride(), scale, log_unit, spoiled),
-            *(parts, sums, out, float(normaliser or 0), count, splits, constants),
-            **options,
-        )
+    widths = operands.metric.detach().expand(batch, dim) if spec.normalised else None
+    out = finished(
+        *(parts, query, dtype if spec.normalised else operands.result_dtype, normaliser or 0.0),
+        *(per_point.log_unit, per_point.spoiled, widths, scale, sums),
+    )
     return out, State(operands, inputs, sums, spec)
 
 

@@ -83,12 +83,10 @@ class Groups(NamedTuple):
     widest: Tensor  # (B, groups): the largest norm
 
 
-def padded(values: Tensor, multiple: int, fill: float | None = None) -> Tensor:
-    """(B, N) or (B, N, D) as contiguous (B, N') or (B, D, N'); the last point fills by default."""
+def padded(values: Tensor, multiple: int) -> Tensor:
+    """(B, N) or (B, N, D) as contiguous (B, N') or (B, D, N'), filled up with the last point."""
     values = values.mT if values.ndim == 3 else values
     padding = values[..., -1:].expand(*values.shape[:-1], -values.shape[-1] % multiple)
-    if fill is not None:
-        padding = torch.full_like(padding, fill)
     return torch.cat([values, padding], -1).contiguous()
 
 

@@ -8,6 +8,7 @@ from torchdensity._engine.local.shapes import Kernels, Queries
 from torchdensity._engine.torch import local as in_torch
 from torchdensity._engine.triton.layout import on_device_of, programs_wanted
 from torchdensity._engine.triton.local_kernels import by_kernel_kernel, by_query_kernel
+from torchdensity._engine.triton.rows import finished
 
 _BLOCK = 128
 _FEWEST_KERNELS = 16
@@ -62,12 +63,24 @@ def _by_query(
     if out.numel():
         with on_device_of(out):
             by_query_kernel[grid](*arguments)
-    return out.to(kernels.heights.dtype)
+    return out
 
 
 def log_sums(kernels: Kernels, queries: Queries, dtype: torch.dtype, share: float) -> Tensor:
-    out = _by_query(kernels, queries, None, dtype)
-    return (out[..., 1].log() + out[..., 0]).logsumexp(0)
+    return log_densities(kernels, queries, dtype, kernels.heights.dtype, None, 0.0)
+
+
+def log_densities(
+    kernels: Kernels,
+    queries: Queries,
+    dtype: torch.dtype,
+    result: torch.dtype,
+    log_unit: Tensor | None,
+    normaliser: float,
+) -> Tensor:
+    """Log sums in a ``log_unit``, less the normaliser, at queries that need not be finite."""
+    parts = _by_query(kernels, queries, None, dtype)
+    return finished(parts[None], queries.coords[None], result, normaliser, log_unit)[0]
 
 
 def query_moments(
@@ -81,7 +94,7 @@ def query_moments(
     if with_precisions:
         # A matrix for each query would not fit a thread's registers, and is one product in torch.
         return in_torch.query_moments(kernels, queries, sums, dtype, share, with_precisions)
-    out = _by_query(kernels, queries, sums, dtype).sum(0)
+    out = _by_query(kernels, queries, sums, dtype).sum(0, dtype=kernels.heights.dtype)
     return out[:, 2:] / out[:, 1:2].clamp_min(1e-30), sums[:0]
 
 

@@ -11,9 +11,9 @@ from torchdensity._engine.mean_job import Job, Pulls, Sums, Upstream, Wanted
 from torchdensity._engine.problem import empty_unit
 from torchdensity._engine.tiles import Schedule, TileShape, make_schedule, sort_both, unsort
 from torchdensity._engine.triton import layout
+from torchdensity._engine.triton.formulas import KERNELS_DIGEST, jitted
 from torchdensity._engine.triton.layout import Launch, as_constants, on_device_of, padded
 from torchdensity._engine.triton.mean_kernel import gradient_kernel, mean_kernel
-from torchdensity._engine.triton.sum import KERNELS_DIGEST, jitted
 
 LAUNCHES = {torch.float32: Launch(64, 16, 4, 1), torch.float64: Launch(32, 8, 4, 1)}
 # How many columns of the values are multiplied at once.

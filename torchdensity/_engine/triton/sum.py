@@ -1,20 +1,17 @@
 """Launching the Triton kernel sum."""
 
-import functools
-import hashlib
-import inspect
 import math
 from typing import Any, NamedTuple
 
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor
 
 from torchdensity._engine.columns import Moments, column_count
-from torchdensity._engine.problem import Problem, Trust, empty_unit, merge_sums, safe_range
+from torchdensity._engine.problem import Problem, Trust, empty_unit, safe_range
 from torchdensity._engine.tiles import Schedule, TileShape, with_pruning
 from torchdensity._engine.triton import layout
+from torchdensity._engine.triton.formulas import profile
 from torchdensity._engine.triton.layout import (
     PRODUCT_DIMENSIONS,
     PRODUCT_ROUNDOFF,
@@ -26,16 +23,14 @@ from torchdensity._engine.triton.layout import (
     padded,
     programs_wanted,
 )
+from torchdensity._engine.triton.rows import merged
 from torchdensity._engine.triton.sum_kernel import (
     CENTRED,
     DIFFERENCES,
     PRODUCT,
     sum_kernel,
 )
-from torchdensity._kernels import formulas as kernels
-from torchdensity._kernels.formulas import GAUSSIAN, Formula, rebind
-
-KERNELS_DIGEST = hashlib.sha256(inspect.getsource(kernels).encode()).hexdigest()[:10]
+from torchdensity._kernels.formulas import GAUSSIAN
 
 # The first of each list is used; scripts/gpu_check times them all.
 LAUNCHES = {
@@ -54,7 +49,7 @@ class Spec(NamedTuple):
     exponent: Any
     shape: Any
     slope: Any
-    source: str  # Triton's disk cache does not look inside the three functions
+    source: str
     gaussian: bool
     compact: bool
     max_norm: bool
@@ -81,13 +76,6 @@ class Spec(NamedTuple):
     group: int
 
 
-@functools.cache
-def jitted(formula: Formula) -> Any:
-    function = rebind(formula, tl)
-    function.__globals__["Any"] = tl.tensor
-    return triton.jit(function)
-
-
 def family(problem: Problem) -> str:
     """Which loop serves a problem, as a key of ``LAUNCHES``."""
     dim, kernel = problem.shape[3], problem.kernel
@@ -95,7 +83,9 @@ def family(problem: Problem) -> str:
         return "float64"
     plain = kernel is GAUSSIAN and not problem.moments and not problem.stretched
     if dim < PRODUCT_DIMENSIONS:
-        return "centred" if plain and problem.points.residual is None else "differences"
+        # Few queries would fill neither the larger block, nor repay centring the points.
+        many = problem.shape[1] > LAUNCHES["differences"][0].rows
+        return "centred" if plain and many and problem.points.residual is None else "differences"
     if kernel.compact or not layout.card(problem.scale).multiplies_tf32:
         return "differences"
     if not plain or problem.points.residual is not None:
@@ -119,14 +109,7 @@ def plan(problem: Problem, schedule: Schedule | None) -> tuple[int, list[Any], L
     group = layout.group_size(points, schedule)
     axes = 16 if dim <= 16 or loop == "loaded product" else 32
     spec = Spec(
-        exponent=jitted(kernel.exponent),
-        shape=jitted(kernel.shape),
-        slope=jitted(kernel.slope),
-        source=KERNELS_DIGEST,
-        gaussian=kernel is GAUSSIAN,
-        compact=kernel.compact,
-        max_norm=kernel.max_norm,
-        edge=min(kernel.edge(problem.dtype), torch.finfo(problem.dtype).max),
+        *profile(kernel, problem.dtype),
         dim=dim,
         padded_dim=triton.cdiv(dim, axes) * axes if method == PRODUCT.value else 0,
         point_axis=int(method == PRODUCT.value),
@@ -159,16 +142,18 @@ def plan(problem: Problem, schedule: Schedule | None) -> tuple[int, list[Any], L
     key = f"triton {spec.group, loop, spec.stretched, spec.moments > 0}"
     if key not in cloud.layouts:
         x, residual = coordinates(cloud, group)
-        log_weight = (
-            scale.new_zeros(batch, points) if cloud.log_weight is None else cloud.log_weight
-        )
+        log_weight = scale.new_full((batch, x.shape[2]), -math.inf)
+        if cloud.log_weight is None:
+            log_weight[:, :points].zero_()
+        else:
+            log_weight[:, :points] = cloud.log_weight * math.log2(math.e)
         grouped = (
             [scale] * 4
             if method == DIFFERENCES.value
             else centre_groups(x, residual, scale, group, spec.padded_dim)
         )
         cloud.layouts[key] = [
-            *(x, residual, padded(log_weight * math.log2(math.e), group, -math.inf)),
+            *(x, residual, log_weight),
             per_point(cloud.sign, points, group, spec.moments > 0),
             per_point(cloud.stretch, points, group, spec.stretched),
             layout.padded_ids(cloud, group, scale),
@@ -195,7 +180,7 @@ def _launch(problem: Problem, schedule: Schedule | None = None) -> Tensor:
     with on_device_of(problem.scale):
         sum_kernel[(programs,)](*arguments, **launch.options)
     parts: Tensor = arguments[-5][..., : problem.shape[1]].permute(1, 0, 3, 2)
-    return parts[0] if len(parts) == 1 else merge_sums(parts)
+    return parts[0] if len(parts) == 1 else merged(parts)
 
 
 def kernel_sum(problem: Problem) -> Tensor:
