@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from brute_force import KERNELS, assert_meets_contract, log_density, wide
+from brute_force import KERNELS, allowed_error, assert_meets_contract, log_density, wide
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import integrate, optimize, stats
@@ -51,6 +51,32 @@ def test_equals_the_sum_over_images(backend, dtype, seed, kinds, kernel, width):
     assert_meets_contract(
         kde(query) - math.log(count), query, images, width, kernel, weights=weights.repeat(count)
     )
+
+
+@given(
+    seed=st.integers(0, 999),
+    dim=st.sampled_from([3, 6, 13]),
+    width=st.sampled_from([0.01, 0.08, 0.5]),
+    offset=st.sampled_from([0.0, 300.1]),
+    loaded=st.booleans(),
+)
+def test_many_walls(dtype, seed, dim, width, offset, loaded):
+    """Against the product over the axes of each one's images, with enough rows to be pruned."""
+    pytest.importorskip("numba")
+    torch.manual_seed(seed)
+    data, query = (torch.rand(n, dim, dtype=dtype) ** 2 * 0.999 + 5e-4 + offset for n in (700, 650))
+    weights, scales = (torch.rand(700, dtype=dtype) * loaded + 0.5 for _ in range(2))
+    exclude = torch.randint(700, (650,)) if loaded else None
+    kde = td.KernelDensity(width, bounds=[(offset, offset + 1)] * dim)
+    with td.use_backend("numba"):
+        actual = kde.fit(data, None, weights, scales)(query, exclude)[:12]
+    x, q, h = wide(data) - offset, wide(query[:12, None, :, None]) - offset, width * wide(scales)
+    images = with_images(x.reshape(-1, 1), ["both"], 5)[0].reshape(-1, 700, dim).permute(1, 2, 0)
+    terms = torch.distributions.Normal(images, h[:, None, None]).log_prob(q).logsumexp(3).sum(2)
+    kept = wide(weights) * (exclude[:12, None] != torch.arange(700) if loaded else 1)
+    expected = (terms + kept.log()).logsumexp(1) - kept.sum(-1).log()
+    depth = (-dim * (h.min() * math.sqrt(2 * math.pi)).log() - expected).clamp_min(0)
+    assert ((actual - expected).abs() <= allowed_error(expected, depth, dtype)).all()
 
 
 def test_bounds(backend):

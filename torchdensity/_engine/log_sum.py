@@ -45,6 +45,7 @@ class LogSum:
     backend: str | None = None
     reference: Reference | None = None  # of the operands; None makes one
     baseline: Tensor | None = None  # (B, M): log sums beside which these need only be accurate
+    mirrors: Tensor | None = None  # see Problem
     prepared: tuple[Plan, Cloud] | None = field(default=None, init=False)
 
     def plan(self, operands: Operands) -> Plan:
@@ -73,7 +74,7 @@ class LogSum:
         if self.baseline is not None:
             relative = self.baseline if plan.log_unit is None else self.baseline - plan.log_unit
             queries.baseline = relative.to(plan.dtype).clamp_min(empty_unit(plan.dtype))
-        sums = plan.sums(queries, plan.points, moments)
+        sums = plan.sums(queries, plan.points, moments, self.mirrors)
         if needs_swapped_pass(operands, self.wanted):
             self.prepared = plan, queries
         self._note_queries(plan, count)

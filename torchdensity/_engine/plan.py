@@ -65,14 +65,17 @@ class Plan:
         if not (isinstance(plan, Plan) and plan._serves(operands)):
             reference.derived.pop(key, None)
             plan = reference.keep(key, lambda: Plan(reference, operands, kernel, rtol))
+            twin = reference.derived.get((*key[:-1], not key[-1]))
+            if isinstance(twin, Plan) and twin._has(plan.given_metric):
+                plan.points.summaries = twin.points.summaries
         # Another thread may just have stored a plan for its own bandwidth.
         return plan if plan._serves(operands) else Plan(reference, operands, kernel, rtol)
 
     def _serves(self, operands: Operands) -> bool:
-        metric = operands.metric
-        return self.ids is operands.data_ids and (
-            metric is self.given_metric or (metric.is_cpu and torch.equal(metric, self.metric))
-        )
+        return self.ids is operands.data_ids and self._has(operands.metric)
+
+    def _has(self, metric: Tensor) -> bool:
+        return metric is self.given_metric or (metric.is_cpu and torch.equal(metric, self.metric))
 
     def cloud(self, coords: Tensor, ids: Tensor | None) -> Cloud:
         if self.whitener is None:
@@ -91,8 +94,12 @@ class Plan:
         usable = (flaw == 0)[..., None]
         return torch.where(usable, query, cast(self.some_point, query.dtype)), flaw
 
-    def sums(self, queries: Cloud, points: Cloud, moments: Moments) -> Tensor:
-        problem = Problem(queries, points, self.scale, self.kernel, moments, self.tolerance)
+    def sums(
+        self, queries: Cloud, points: Cloud, moments: Moments, mirrors: Tensor | None = None
+    ) -> Tensor:
+        problem = Problem(
+            queries, points, self.scale, self.kernel, moments, self.tolerance, mirrors
+        )
         sums = run_kernel_sum(problem)
         if self.spoiled is not None:
             sums.masked_fill_(self.spoiled[..., None], math.nan)

@@ -18,6 +18,8 @@ TAIL_TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-12}
 DROPPED_TERMS = 0.3  # by pruning or the screen; a lattice or strips spend this share instead
 PRODUCT_DISTANCES = 0.6
 DROPPED_IMAGES = 0.03
+# Mirrors may give a query 2^this images; so many times a sum still fits in float32.
+IMAGE_BITS = 96
 
 
 # Each user of a store knows the type of what it keeps there.
@@ -39,6 +41,7 @@ class Cloud:
     # Back ends keep their sorted copies here: those that outlive a bandwidth, and those that do not.
     geometry: Store = field(default_factory=dict)
     layouts: Store = field(default_factory=dict)
+    summaries: Store = field(default_factory=dict)  # lattices and strips, which know nothing of ids
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Cloud":
         parts = (self.residual, self.log_weight, self.sign, self.stretch, self.ids, self.baseline)
@@ -88,6 +91,9 @@ class Problem:
     kernel: Kernel
     moments: Moments
     tolerance: float
+    # Rows of (axis, sign, shift), in order of axis. A Gaussian term is summed over every combination
+    # of these images of its query, none of which is nearer to any point. Only Numba takes them.
+    mirrors: Tensor | None = None
 
     @property
     def shape(self) -> tuple[int, int, int, int]:

@@ -6,12 +6,16 @@ import torch
 from torch import Tensor
 
 from torchdensity._engine.autograd import EagerRule, Rule, run_forward
+from torchdensity._engine.columns import Moments
 from torchdensity._engine.direct import direct_log_sum
-from torchdensity._engine.dispatch import forced_backend
+from torchdensity._engine.dispatch import compiled_backend, forced_backend
+from torchdensity._engine.lattice.design import SPEEDS
+from torchdensity._engine.lattice.routing import could_pay
 from torchdensity._engine.log_sum import LogSum
 from torchdensity._engine.operands import Operands
 from torchdensity._engine.operators import opaque_log_sum
 from torchdensity._engine.plain import plain_log_sum, query_chunks
+from torchdensity._engine.problem import Cloud, Problem
 from torchdensity._engine.reference import Reference
 from torchdensity._kernels.lookup import named_kernel
 from torchdensity._runtime.tensors import cast
@@ -64,6 +68,30 @@ def _normalised(value: Tensor, operands: Operands, normaliser: float | None) -> 
         return value
     whole = cast(operands.log_determinant() + normaliser, value.dtype)
     return cast(value - whole, operands.query.dtype)
+
+
+def mirrored_log_sum(
+    operands: Operands, reference: Reference, rtol: float | None, mirrors: Tensor
+) -> Tensor | None:
+    """Gaussian log sums over all the ``mirrors`` of the queries, or None if this way does not suit.
+
+    The Gaussian is a product over the axes, so the cost follows the number of walls, not of images.
+    """
+    query, (_, points, dim) = operands.query, operands.data.shape
+    if any(operands.wanted) or in_forward_mode():
+        return None
+    call = LogSum("gaussian", rtol, reference.checked, reference=reference, mirrors=mirrors)
+    plan, work = call.plan(operands), query.shape[1] * points * (8 + dim / 4)
+    # The other way about doubles with each bounded axis.
+    work *= 2.0 ** len(set(mirrors[:, 0].tolist()))
+    backend = compiled_backend("sum", plan.scale, work, ("gaussian",))
+    if backend is None or backend.name != "numba":
+        return None
+    problem = Problem(
+        Cloud(query), plan.points, plan.scale, plan.kernel, Moments.NONE, plan.tolerance
+    )
+    # A lattice reads each image more cheaply still.
+    return None if could_pay(problem, SPEEDS["numba"]) else run_forward(operands, call)[0]
 
 
 def first_moments(

@@ -10,9 +10,12 @@ from torchdensity._engine.screening import screened_sum
 
 
 def run_kernel_sum(problem: Problem) -> Tensor:
+    batch, queries, points, dim = problem.shape
+    if problem.mirrors is not None:
+        report("numba", "pairs", batch * queries, points)
+        return named_backend("numba", "sum").loops.kernel_sum(problem)
     if (screened := screened_sum(problem)) is not None:
         return screened
-    batch, queries, points, dim = problem.shape
     work, kernel = batch * queries * points * (8 + dim / 4), problem.kernel
     backend = choose_backend("sum", problem.scale, work, (kernel.name,), kernel.built_in)
 

@@ -1,116 +1,144 @@
 """Tables from which a one-dimensional density's distribution function is read in linear time."""
 
+import functools
+import math
 from collections.abc import Callable
+from types import ModuleType
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from torchdensity._engine.dispatch import choose_backend
+from torchdensity._engine.torch import cdf as in_torch
+from torchdensity._kernels.formulas import Kernel
 from torchdensity._kernels.lookup import named_kernel
 from torchdensity._model.mixture import Mixture
-from torchdensity._model.probability import effective_reach, wide_parts
-from torchdensity._runtime.tensors import as_array
+from torchdensity._model.probability import WideParts, effective_reach
+from torchdensity._runtime.tensors import as_array, ascending, in_ascending_order
+from torchdensity._runtime.upstream import in_forward_mode, is_transformed
 
-_NODES = np.cos(np.pi * (np.arange(14) + 0.5) / 14)
-_VALUES_TO_POWERS = np.linalg.inv(np.vander(_NODES, increasing=True))
-_INTEGRATE = np.polynomial.polynomial.polyint(_VALUES_TO_POWERS, lbnd=-1)
+_MOST_NODES = 14
+# Fewer points than this to a cell are summed more cheaply as they are.
+_CROWDED_CELL = 100
 
 
-def _panel_edges(mixture: Mixture, low: float, high: float) -> Tensor:
+@functools.cache
+def _chebyshev(count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Nodes in (-1, 1), and the matrix that turns values there into coefficients of powers."""
+    nodes = np.cos(np.pi * (np.arange(count) + 0.5) / count)
+    return nodes, np.linalg.inv(np.vander(nodes, increasing=True))
+
+
+_NODES, _VALUES_TO_POWERS = _chebyshev(_MOST_NODES)
+_INTEGRATE = np.polynomial.polynomial.polyint(_VALUES_TO_POWERS, lbnd=-1)[::-1].copy()
+
+
+def _loops(values: Tensor, *others: Tensor) -> ModuleType:
+    recording = torch.is_grad_enabled() and any(x.requires_grad for x in (values, *others))
+    if recording or is_transformed() or in_forward_mode():
+        return in_torch
+    return choose_backend("cdf", others[0], 100 * len(values)).loops
+
+
+def _panel_edges(mixture: Mixture, parts: WideParts, low: float, high: float) -> Tensor:
     """Such that no panel is wider than any kernel that reaches it."""
-    centres, _, widths = (as_array(v).ravel() for v in wide_parts(mixture))
-    reach, unit, origin = effective_reach(named_kernel(mixture.kernel)), widths.min(), centres[0]
+    centres = as_array(parts.centres).ravel()
+    widths = as_array(mixture.bandwidth.deviations(1)).ravel()
+    reach, unit, origin = effective_reach(named_kernel(mixture.kernel)), widths.min(), centres.min()
     levels, edges = np.log2(widths / unit).astype(np.intp), []
     for level in np.flatnonzero(np.bincount(levels)):
-        size, own = unit * 2.0**level, levels == level
+        size, own = unit * 2.0**level, levels == level if levels.any() else slice(None)
         span = int(reach * widths[own].max() / size) + 1
-        cells = np.unique(np.floor((centres[own] - origin) / size))
+        cells = np.flatnonzero(np.bincount(((centres[own] - origin) / size).astype(np.intp)))
         edges.append(np.unique(cells[:, None] + np.arange(-span, span + 2)) * 2.0**level)
     found = np.unique((origin + unit * np.concatenate(edges)).clip(low, high))
     return torch.from_numpy(found).to(mixture.centres.device, mixture.wide)
 
 
+def _density_at(mixture: Mixture, parts: WideParts, x: Tensor) -> Tensor:
+    """Accurate in absolute terms. In a cell one bandwidth wide, points act like weights on its nodes."""
+    (centres, shares, widths), kernel = parts, named_kernel(mixture.kernel)
+    width, (least, most) = widths[0, 0], map(float, centres.detach().aminmax())
+    size, reach = width.item(), math.ceil(effective_reach(kernel))
+    cells, shared = int((most - least) / size) + 1, len(mixture.bandwidth.deviations(1)) == 1
+    if not shared or cells * _CROWDED_CELL > len(centres) or mixture.inside is not None:
+        return mixture.log_prob(x[None, :, None])[0].exp()
+    places = ((centres[:, 0] - least) / size).clamp_max(math.nextafter(cells, 0))
+    powers = _loops(places, shares).cell_powers(places, shares, cells, _MOST_NODES)
+    weights = torch.nn.functional.pad(powers @ x.new_tensor(_VALUES_TO_POWERS), (0, 0, 1, 1))
+    signs, shifts = x.new_tensor(mixture.axes[0].maps(reach * size)).T
+    at = (torch.addcmul(shifts, signs, x[:, None]) - least) / size
+    owners, images = ((at > -reach) & (at < cells + reach)).nonzero(as_tuple=True)
+    at = at[owners, images, None]
+    near = at.floor() + torch.arange(-reach, reach + 1, device=x.device)
+    r2 = (((near - at)[..., None] + x.new_tensor((_NODES + 1) / 2)) * (size / width)).square()
+    terms = kernel.exponent(r2).exp() * kernel.shape(r2) * weights[near.clamp(-1, cells).long() + 1]
+    volume = width * math.exp(kernel.log_mass(1))
+    return torch.zeros_like(x).index_add(0, owners, terms.sum((1, 2))) / volume
+
+
 class PanelTable:
     """A smooth density's integral from ``low``, as a polynomial on each panel."""
 
-    def __init__(self, mixture: Mixture, low: float, high: float) -> None:
-        self.edges = edges = _panel_edges(mixture, low, high)
-        self.middles, self.halves = (edges[1:] + edges[:-1]) / 2, edges.diff() / 2
-        points = self.middles[:, None] + edges.new_tensor(_NODES) * self.halves[:, None]
-        density = mixture.log_prob(points.reshape(1, -1, 1)).exp().reshape(points.shape)
-        self.powers = edges.new_tensor(_INTEGRATE) @ density.T * self.halves
-        self.totals = torch.nn.functional.pad(self.powers.sum(0).cumsum(0), (1, 0))
-
-    def _panels(self, sorted_values: Tensor, x: Tensor) -> Tensor:
-        return torch.searchsorted(sorted_values[1:-1].detach(), x.detach().contiguous(), right=True)
+    def __init__(self, mixture: Mixture, parts: WideParts, low: float, high: float) -> None:
+        edges = _panel_edges(mixture, parts, low, high)
+        halves = edges.diff()[:, None] / 2
+        points = torch.addcmul(edges[:-1, None], halves, edges.new_tensor(_NODES + 1))
+        density = _density_at(mixture, parts, points.flatten()).reshape(points.shape)
+        powers = (density * halves) @ edges.new_tensor(_INTEGRATE).T
+        self._table = edges, powers, torch.nn.functional.pad(powers.sum(1).cumsum(0), (1, 0))
 
     def cdf(self, x: Tensor) -> Tensor:
-        at = self._panels(self.edges, x)
-        t = ((x - self.middles[at]) / self.halves[at]).clamp(-1, 1)
-        value = self.powers[-1].take(at)
-        for row in self.powers.flip(0)[1:]:
-            value = torch.addcmul(row.take(at), value, t)
-        return value + self.totals.take(at)
+        return _loops(x, *self._table).panel_values(*self._table, x)
 
     @torch.no_grad()
     def solve(self, shares: Tensor) -> tuple[Tensor, Tensor]:
         """Where the integral reaches ``shares``, and which of them Newton's method settled."""
-        at = self._panels(self.totals, shares)
-        rows, wanted = [row.take(at) for row in self.powers.flip(0)], shares - self.totals.take(at)
-        t = (2 * wanted / self.totals.diff().take(at) - 1).nan_to_num_(0.0).clamp_(-1, 1)
-        for _ in range(12):
-            value, slope = rows[0].clone(), torch.zeros_like(t)
-            for row in rows[1:]:
-                torch.addcmul(value, slope, t, out=slope)
-                torch.addcmul(row, value, t, out=value)
-            step = value.sub_(wanted).div_(slope)
-            t.sub_(step).clamp_(-1, 1)
-            # The error after a step is about its square.
-            if (settled := step.abs() < 1e-6).all():
-                break
-        return torch.addcmul(self.middles.take(at), self.halves.take(at), t), settled
+        return _loops(shares, *self._table).panel_roots(*self._table, shares)
 
 
-def piecewise_cdf(mixture: Mixture) -> Callable[[Tensor], Tensor]:
+@functools.cache
+def _tails(kernel: Kernel) -> np.ndarray:
+    """As ``compact_values`` takes them, with no more powers than the kernel's tail needs."""
+
+    def tail(r: np.ndarray) -> np.ndarray:
+        assert kernel.tail is not None
+        return kernel.tail(torch.from_numpy(r * kernel.reach)).numpy()
+
+    t = np.linspace(-1, 1, 41)
+    for count in range(2, _MOST_NODES + 1):
+        nodes, to_powers = _chebyshev(count)
+        fitted = np.polynomial.polynomial.polyval(t, to_powers @ tail((nodes + 1) / 2))
+        if np.abs(fitted - tail((t + 1) / 2)).max() < 1e-14:
+            break
+    runs = zip((-1, 0, 0, 1), (-1, -1, 1, 1), strict=True)
+    values = [side * tail(side * (cell + (nodes[:, None] - nodes) / 2)) for cell, side in runs]
+    return to_powers @ np.array(values) @ to_powers.T
+
+
+def piecewise_cdf(mixture: Mixture, parts: WideParts) -> Callable[[Tensor], Tensor]:
     """For a compact kernel, whose tail is a polynomial (or as good as one) on each side.
 
-    Within a cell one reach wide, any run of sorted points then acts like weights on a few nodes,
-    and running totals give those weights for every run at once.
+    Sums of the powers of sorted points then give the mass of any run of them at once.
     """
-    (data, shares, _), (axis,), kernel = (
-        wide_parts(mixture),
-        mixture.axes,
-        named_kernel(mixture.kernel),
-    )
-    ordered, order = data[:, 0].detach().sort()
-    width, span = (
-        mixture.bandwidth.factor.reshape(()),
-        mixture.bandwidth.factor.item() * kernel.reach,
-    )
-    places = (ordered - ordered[0]) / span
-    on_nodes = torch.linalg.vander(2 * places.frac() - 1, N=len(_NODES)) @ data.new_tensor(
-        _VALUES_TO_POWERS
-    )
-    running = torch.nn.functional.pad((on_nodes * shares[order, None]).cumsum(0), (0, 0, 1, 0))
-    nodes = data.new_tensor((_NODES + 1) / 2)
-
-    def plain(x: Tensor) -> Tensor:
-        assert kernel.tail is not None
-        at = ((x - ordered[0]) / span).clamp(-2, float(places[-1]) + 2)[:, None]
-        cell = at.detach().floor()
-        edges = torch.cat([at - 1, cell, at, cell + 1, at + 1], 1).detach()
-        totals = running[torch.searchsorted(places, edges)]
-        offsets = (cell + x.new_tensor([-1, 0, 0, 1]) - at)[..., None] + nodes
-        sides = x.new_tensor([-1, -1, 1, 1])[:, None]
-        tails = kernel.tail(offsets * (sides * span / width))
-        return totals[:, 2].sum(1) + (totals.diff(dim=1) * tails * sides).sum((1, 2))
+    (axis,), kernel, shares = mixture.axes, named_kernel(mixture.kernel), parts.shares
+    data, span = parts.centres[:, 0], parts.widths[0, 0] * kernel.reach
+    if mixture.weights is None and not data.requires_grad:
+        ordered = in_ascending_order(data)
+    else:
+        ordered, shares = data[order := ascending(data)], shares[order]
+    places, tails = (ordered - ordered[0]) / span, data.new_tensor(_tails(kernel))
+    far = 2 * span.item()
 
     def cdf(x: Tensor) -> Tensor:
-        ends = torch.cat([x.clamp(axis.low, axis.high), x.new_tensor([axis.low])])
-        total = torch.zeros_like(x)
-        for sign, shift in axis.maps(span):
-            values = torch.cat([plain(part) for part in (sign * ends + shift).split(2**12)])
-            total = total + sign * (values[:-1] - values[-1])
-        return total
+        signs, shifts = x.new_tensor(axis.maps(span.item()), dtype=data.dtype).T[..., None]
+        ends = torch.cat([x.to(data.dtype), data.new_tensor([axis.low])]).clamp(axis.low, axis.high)
+        images = torch.addcmul(shifts, signs, ends).clamp(ordered[0] - far, ordered[-1] + far)
+        at = ((images - ordered[0]) / span).flatten()
+        values = (
+            _loops(at, places, shares).compact_values(places, shares, at, tails).view_as(images)
+        )
+        return signs[:, 0] @ (values[:, :-1] - values[:, -1:])
 
     return cdf

@@ -16,7 +16,7 @@ from torchdensity._model.parts import Parts
 from torchdensity._model.space import Axis, Space
 from torchdensity._model.walls import draw_inside, mass_inside
 from torchdensity._model.warp import Warp
-from torchdensity._runtime.tensors import cast, widest_float
+from torchdensity._runtime.tensors import cast, in_any_column, widest_float
 from torchdensity._runtime.upstream import in_forward_mode, is_transformed
 
 
@@ -173,7 +173,7 @@ class Density:
         if self._ends is None:
             return value
         return value.masked_fill(
-            ((query < self._ends[0]) | (query > self._ends[1])).any(2), -math.inf
+            in_any_column((query < self._ends[0]) | (query > self._ends[1])), -math.inf
         )
 
     def _entered(self, query: Tensor, warp: Warp) -> tuple[Tensor, Tensor]:

@@ -10,14 +10,16 @@ import torch
 from torch import Tensor
 
 from torchdensity._engine.columns import FIRST, LOG_UNIT, TOTAL
-from torchdensity._engine.problem import DROPPED_IMAGES, TOLERANCE, safe_range
+from torchdensity._engine.problem import DROPPED_IMAGES, IMAGE_BITS, TOLERANCE, safe_range
+from torchdensity._engine.reductions import mirrored_log_sum
 from torchdensity._engine.reference import Reference
 from torchdensity._kernels.formulas import GAUSSIAN, Kernel
 from torchdensity._kernels.lookup import named_kernel
 from torchdensity._model.bandwidth import Bandwidth
 from torchdensity._model.mixture import Mixture, log_of_sum
 from torchdensity._model.space import FREE, Axis, Images, Space, reach_for_depth
-from torchdensity._runtime.tensors import cast
+from torchdensity._runtime.tensors import cast, in_any_column
+from torchdensity._runtime.upstream import is_transformed
 
 
 def check_supported(space: Space, kernel: Kernel, matrix: bool, data: Tensor) -> None:
@@ -114,16 +116,19 @@ class FoldedMixture(Mixture):
         many = float((self.widest / lengths).log1p().sum())
         return many - math.log(DROPPED_IMAGES * self.tolerance)
 
-    @functools.cached_property
-    def _every_image(self) -> _EveryImage | None:
-        """Those that can matter to any query, if they are few."""
-        if self.kernel != "gaussian" or self.bandwidth.is_matrix:
-            return None
+    def _axis_maps(self) -> list[list[tuple[float, float]]]:
+        """Along each axis, those that can matter to any query under a Gaussian kernel."""
         lengths = self.start.new_tensor([axis.length for axis in self.axes])
         limits = ((lengths / self.narrowest).square() + 2 * self._margin(lengths)).sqrt()
-        maps = [
-            axis.maps(r) for axis, r in zip(self.axes, (limits * self.widest).tolist(), strict=True)
-        ]
+        reaches = (limits * self.widest).tolist()
+        return [axis.maps(reach) for axis, reach in zip(self.axes, reaches, strict=True)]
+
+    @functools.cached_property
+    def _every_image(self) -> _EveryImage | None:
+        """Those that can matter to any query, if those can serve."""
+        if self.kernel != "gaussian" or self.bandwidth.is_matrix:
+            return None
+        maps = self._axis_maps()
         if math.prod(map(len, maps)) > _MOST_FIXED_IMAGES:
             return None
         signs, shifts = self.start.new_tensor(list(itertools.product(*maps))).unbind(2)
@@ -152,7 +157,7 @@ class FoldedMixture(Mixture):
                 return cast(value, query.dtype).masked_fill_(outside, -math.inf)
         return super().log_prob(query, exclude)
 
-    def _images(self, query: Tensor, log_sum: Tensor) -> Iterator[Images]:
+    def _images(self, query: Tensor, log_sum: Tensor, outside: Tensor) -> Iterator[Images]:
         kernel, dim = named_kernel(self.kernel), query.shape[1]
         lengths = query.new_tensor([axis.length for axis in self.space.axes])
         margin = self._margin(lengths)
@@ -165,35 +170,50 @@ class FoldedMixture(Mixture):
             0 if self.bandwidth.scales is None else dim * float(self.bandwidth.scales.min().log())
         )
         depth = (peak - log_sum.detach().to(query.dtype)).clamp(0, 1e30) + margin
-        usable = query.isfinite().all(1) & ~self.space.outside(
-            query.to(self.centres.dtype), self.box
-        )
-        reach = reach_for_depth(kernel, depth).masked_fill(~usable, math.nan)
-        if not usable.any():
+        # A query that is not finite has no image within any reach.
+        reach = reach_for_depth(kernel, depth).masked_fill_(outside, math.nan)
+        if not len(query):
             return
         # However faint the sum, an image much farther along one axis than the query itself adds nothing.
-        farthest = float(reach[usable].max())
+        farthest = float(reach.nan_to_num(0.0).max())
         extra = 2 * margin if kernel is GAUSSIAN else (margin + 2) * (2 * farthest + margin + 2)
         limits = (((lengths / self.narrowest).square() + extra).sqrt()).tolist()
         limits = [math.inf] * dim if self.bandwidth.is_matrix and dim > 1 else limits
-        rows = usable.nonzero()[:, 0]
         add_gaps = not self.bandwidth.is_matrix and not kernel.max_norm
-        for part in self.space.images(
-            query[rows], reach[rows], self.box, self.widest, limits, add_gaps
-        ):
-            yield part._replace(owner=rows[part.owner])
+        yield from self.space.images(query, reach, self.box, self.widest, limits, add_gaps)
+
+    def _outside(self, query: Tensor) -> Tensor:
+        """(M,): which of the (1, M, D) queries have no density."""
+        largest = torch.finfo(query.dtype).max
+        low, high = (end.clamp(-largest, largest) for end in self.space.ends(query, self.box))
+        return in_any_column((query[0] < low) | (query[0] > high))
+
+    @functools.cached_property
+    def _mirrors(self) -> Tensor | None:
+        """As ``Problem.mirrors``, if those can serve."""
+        if self.kernel != "gaussian" or self.bandwidth.is_matrix or self.space.periodic:
+            return None
+        maps = self._axis_maps()
+        if math.prod(map(len, maps)) > 2**IMAGE_BITS:
+            return None
+        return self.start.new_tensor([(d, *one) for d, own in enumerate(maps) for one in own[1:]])
 
     def log_sum(
         self, query: Tensor, exclude: Tensor | None = None, baseline: Tensor | None = None
     ) -> Tensor:
+        plain, outside = self._moved, self._outside(query)
+        if query.is_cpu and not is_transformed() and (mirrors := self._mirrors) is not None:
+            operands = self.operands(query, exclude)
+            found = mirrored_log_sum(operands, self.reference, self.rtol, mirrors)
+            if found is not None:
+                return cast(found, self.wide).masked_fill_(outside, -math.inf)
         principal, moved = self._principal(query)
-        plain = self._moved
         if moved:
             total = plain.log_sum(principal[None].to(plain.centres.dtype), exclude)[0]
         else:
             total = super().log_sum(query, exclude)[0]
         total = total.to(principal.dtype)
-        for owner, coords, _ in self._images(principal, total):
+        for owner, coords, _ in self._images(principal, total, outside):
             left_out = None if exclude is None else exclude[:, owner]
             more = plain.log_sum(
                 coords[None].to(plain.centres.dtype), left_out, total.detach()[None, owner]
@@ -201,17 +221,20 @@ class FoldedMixture(Mixture):
             unit = total.detach().scatter_reduce(0, owner, more.detach().to(total.dtype), "amax")
             unit = unit.nan_to_num(0.0, 0.0, 0.0)
             total = (
-                log_of_sum((total - unit).exp().index_add(0, owner, (more - unit[owner]).exp()))
+                log_of_sum(
+                    (total - unit)
+                    .exp()
+                    .index_add(0, owner, (more - unit.index_select(0, owner)).exp())
+                )
                 + unit
             )
-        outside = self.space.outside(query[0], self.box) | query[0].isinf().any(1)
         return total.masked_fill(outside, -math.inf)[None]
 
     def local_sums(self, query: Tensor) -> Tensor:
         principal, plain = self._principal(query)[0], self._moved
         sums = plain.local_sums(principal[None].to(plain.centres.dtype))[0]
         for owner, coords, signs in self._images(
-            principal, sums[:, LOG_UNIT] + sums[:, TOTAL].log()
+            principal, sums[:, LOG_UNIT] + sums[:, TOTAL].log(), self._outside(query)
         ):
             more = plain.local_sums(coords[None].to(plain.centres.dtype))[0]
             more[:, FIRST:] *= signs

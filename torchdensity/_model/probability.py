@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -49,13 +50,20 @@ def _axis_mass(
     return functools.reduce(torch.add, masses)
 
 
-def wide_parts(mixture: Mixture) -> tuple[Tensor, Tensor, Tensor]:
-    """Centres (N, D), shares (N,) and widths (N, D), in the widest float type."""
+class WideParts(NamedTuple):
+    """In the widest float type."""
+
+    centres: Tensor  # (N, D)
+    shares: Tensor  # (N,)
+    widths: Tensor  # (N, D)
+
+
+def wide_parts(mixture: Mixture) -> WideParts:
     centres = mixture.centres[0].to(mixture.wide)
     weights = torch.ones_like(centres[:, 0]) if mixture.weights is None else mixture.weights[0]
     weights = weights.to(centres)
     widths = mixture.bandwidth.deviations(centres.shape[1]).expand_as(centres)
-    return centres, weights / weights.sum(), widths
+    return WideParts(centres, weights / weights.sum(), widths)
 
 
 def _recomputed(function: Callable[..., Tensor], *arguments: Tensor) -> Tensor:

@@ -11,10 +11,12 @@ from torchdensity._kernels.lookup import named_kernel
 from torchdensity._model.cdf_tables import PanelTable, piecewise_cdf
 from torchdensity._model.mixture import Mixture
 from torchdensity._model.probability import box_probability, effective_reach, wide_parts
+from torchdensity._runtime.tensors import ascending
 
 _TABLE_FROM_PAIRS = 2**19
 # Tables are accurate in absolute terms, so smaller values are summed kernel by kernel.
 _FAINTEST_IN_TABLE = 1e-7
+_KNOTS = 4096
 
 Limits = tuple[float, float] | None  # the walls, if they cut the mixture
 
@@ -26,7 +28,8 @@ class DistributionFunction(NamedTuple):
 
 def distribution_function(mixture: Mixture, calls: int, limits: Limits) -> DistributionFunction:
     """Of a mixture of the widest float type, for about so many arguments."""
-    kernel, (centres, shares, widths) = named_kernel(mixture.kernel), wide_parts(mixture)
+    kernel, parts = named_kernel(mixture.kernel), wide_parts(mixture)
+    centres, shares, widths = parts
     low, high = limits or mixture.axes[0][:2]
     inside = 1.0 if mixture.inside is None else mixture.inside[0] @ shares
 
@@ -40,8 +43,8 @@ def distribution_function(mixture: Mixture, calls: int, limits: Limits) -> Distr
     # Tables are placed by position, which must resolve the bandwidth finely.
     if not (large and tabulable and (centres.abs() < 1e5 * widths).all()):
         return DistributionFunction(summed)
-    table = PanelTable(mixture, low, high) if smooth else None
-    read = piecewise_cdf(mixture) if table is None else table.cdf
+    table = PanelTable(mixture, parts, low, high) if smooth else None
+    read = piecewise_cdf(mixture, parts) if table is None else table.cdf
     first = (centres - kernel.reach * widths).detach().min().clamp_min(low)
 
     def cdf(x: Tensor) -> Tensor:
@@ -56,14 +59,29 @@ def _density(mixture: Mixture, x: Tensor) -> Tensor:
     return mixture.log_prob(x[None, :, None])[0].exp()
 
 
+def _guesses(mixture: Mixture, cdf: Callable[[Tensor], Tensor], shares: Tensor) -> Tensor:
+    """The centres' own quantiles; for many shares, interpolated between the cdf at some of those."""
+    centres, weights, _ = wide_parts(mixture)
+    order, many = ascending(centres[:, 0]), len(shares) > _KNOTS
+    wanted = torch.linspace(0, 1, _KNOTS // 2, device=shares.device).to(shares) if many else shares
+    rows = torch.searchsorted(weights[order].cumsum(0), wanted.contiguous())
+    x = centres[order[rows.clamp_max(len(order) - 1)], 0]
+    if not many:
+        return x
+    values = cdf(x)
+    at = torch.searchsorted(values[1:-1], shares.contiguous())
+    along = ((shares - values[at]) / values.diff()[at]).nan_to_num_(0.0).clamp_(0, 1)
+    return x[at].lerp(x[at + 1], along)
+
+
 def _search(
     mixture: Mixture, cdf: Callable[[Tensor], Tensor], shares: Tensor, ends: list[float]
 ) -> Tensor:
     """Newton steps, kept inside a shrinking bracket."""
-    centres, weights, widths = wide_parts(mixture)
-    ordered, order = centres[:, 0].sort()
-    start = torch.searchsorted(weights[order].cumsum(0), shares.contiguous())
-    x, width = ordered[start.clamp_max(len(ordered) - 1)].clamp(*ends), float(widths.min())
+    x, width = (
+        _guesses(mixture, cdf, shares).clamp(*ends),
+        float(mixture.bandwidth.deviations(1).min()),
+    )
     low, high = (torch.full_like(x, end) for end in ends)
     active = torch.arange(len(x), device=x.device)
     for _ in range(300):

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from torchdensity._kernels.formulas import GAUSSIAN, Kernel
-from torchdensity._runtime.tensors import widest_float
+from torchdensity._runtime.tensors import in_any_column, widest_float
 
 MAX_IMAGES = 20_000  # of one query
 _COORDINATES_AT_ONCE = 2**22
@@ -104,7 +104,7 @@ class Space(NamedTuple):
 
     def outside(self, points: Tensor, box: Tensor | None = None) -> Tensor:
         low, high = self.ends(points, box)
-        return ((points < low) | (points > high)).any(-1)
+        return in_any_column((points < low) | (points > high))
 
     def ends(self, points: Tensor, box: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The bounds, rounded as the points were, so that a point on a bound is inside.
@@ -154,16 +154,16 @@ class Space(NamedTuple):
     ) -> Iterator[Images]:
         """The other images of (M, D) queries within ``reach`` (M,) bandwidths of the data's ``box``.
 
-        ``limits`` caps the reach along each axis. Gaps along different axes add up if ``add_gaps``.
+        A query whose reach is NaN has none. ``limits`` caps the reach along each axis. Gaps along
+        different axes add up if ``add_gaps``.
         """
         owner = torch.arange(len(query), device=query.device)
-        coords, signs, gap2 = query, torch.ones_like(query), torch.zeros_like(reach)
+        coords, signs = query, torch.ones_like(query, dtype=torch.int8)
+        room, farthest = reach.square(), float(reach.nan_to_num(0.0).max())
         for d, axis in enumerate(self.axes):
             if axis.free:
                 continue
-            maps = query.new_tensor(
-                axis.maps(min(float(reach.max()), limits[d]) * float(widths[d]))
-            )
+            maps = query.new_tensor(axis.maps(min(farthest, limits[d]) * float(widths[d])))
             if len(owner) * max(len(maps), len(self.axes)) > _COORDINATES_AT_ONCE:
                 if len(query) == 1:
                     raise too_many_images()
@@ -173,17 +173,19 @@ class Space(NamedTuple):
                     ):
                         yield part._replace(owner=part.owner + rows[0])
                 return
-            moved = coords[:, d, None].detach() * maps[1:, 0] + maps[1:, 1]
-            gap = torch.maximum(box[0, d] - moved, moved - box[1, d]).clamp_min(0) / widths[d]
-            total = gap.square() + gap2[:, None] if add_gaps else gap.square()
-            source, which = ((gap <= limits[d]) & (total <= reach[owner, None].square())).nonzero(
-                as_tuple=True
+            moved = torch.addcmul(maps[1:, 1:], maps[1:, :1], coords[:, d].contiguous())
+            gap = moved.detach() - moved.detach().clamp(*box[:, d].tolist())
+            gap = gap.div_(widths[d]).square_()
+            near = (gap <= room.clamp_max(limits[d] ** 2)).flatten().nonzero()[:, 0]
+            which = near // len(owner)
+            source = near - which * len(owner)
+            new, new_signs, left, owners = (
+                values.index_select(0, source) for values in (coords, signs, room, owner)
             )
-            new, new_signs = coords[source], signs[source]
-            new[:, d] = coords[source, d] * maps[which + 1, 0] + maps[which + 1, 1]
-            new_signs[:, d] = maps[which + 1, 0]
-            owner, gap2 = torch.cat([owner, owner[source]]), torch.cat([gap2, total[source, which]])
+            new[:, d], new_signs[:, d] = moved.take(near), maps[1:, 0].take(which)
+            room = torch.cat([room, left - gap.take(near) if add_gaps else left])
             coords, signs = torch.cat([coords, new]), torch.cat([signs, new_signs])
+            owner = torch.cat([owner, owners])
             if len(owner) > MAX_IMAGES and owner.bincount().max() > MAX_IMAGES:
                 raise too_many_images()
         if len(owner) > len(query):

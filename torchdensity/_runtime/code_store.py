@@ -15,7 +15,7 @@ from pathlib import Path
 PACKAGE = Path(__file__).parents[1]
 _IMPORT = re.compile(r"^from (torchdensity[\w.]*) import (\([^)]*|.*)", re.MULTILINE)
 # The modules whose code or constants end up inside compiled loops.
-_COMPILED_IN = re.compile(r"numba|\.(formulas|columns|compiling|polishing)$")
+_COMPILED_IN = re.compile(r"numba|\.(formulas|columns|compiling|polishing|cdf)$")
 
 
 def _folders() -> list[Path]:

@@ -1,5 +1,6 @@
 """Turning what users pass into tensors of a type we compute in, and checking their values."""
 
+import functools
 import math
 from typing import Any
 
@@ -111,6 +112,18 @@ def in_ascending_order(values: Tensor) -> Tensor:
     if values.is_cpu and not is_transformed():
         return torch.from_numpy(np.sort(as_array(values)))
     return values.detach().sort().values
+
+
+def ascending(values: Tensor) -> Tensor:
+    """``argsort``. NumPy sorts with vector instructions, ten times as fast as torch."""
+    return torch.from_numpy(as_array(values).argsort()) if values.is_cpu else values.argsort()
+
+
+def in_any_column(mask: Tensor) -> Tensor:
+    """``mask.any(-1)``, which on the CPU is many times slower for a few long columns."""
+    if mask.is_cpu and 0 < mask.shape[-1] <= 4 and not is_transformed():
+        return functools.reduce(torch.logical_or, mask.unbind(-1))
+    return mask.any(-1)
 
 
 def all_finite(values: Tensor) -> bool:

@@ -7,15 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchdensity._runtime.tensors import cast, widest_float
+from torchdensity._runtime.tensors import ascending, cast, in_ascending_order, widest_float
 from torchdensity.estimators.base import Estimator, like_input
-from torchdensity.estimators.row_index import (
-    EqualRows,
-    RowIndex,
-    SameDirection,
-    SamePhase,
-    ascending,
-)
+from torchdensity.estimators.row_index import EqualRows, RowIndex, SameDirection, SamePhase
 
 
 def few_copies(count: float) -> int:
@@ -29,12 +23,12 @@ class Ranking(NamedTuple):
 
     @classmethod
     def of(cls, scores: Tensor, weights: Tensor | None, counts: Tensor | None) -> "Ranking":
-        order, wide = ascending(scores), widest_float(scores.device)
+        wide = widest_float(scores.device)
         if weights is None and counts is None:
             ranks = torch.arange(1, len(scores) + 2, dtype=wide, device=scores.device)
-            return cls(scores[order], ranks / len(ranks))
+            return cls(in_ascending_order(scores), ranks / len(ranks))
         each = scores.new_ones(len(scores), dtype=wide) if weights is None else weights.to(wide)
-        each = each / each.max()
+        each, order = each / each.max(), ascending(scores)
         mass = each if counts is None else each * counts.to(wide)
         # The query counts as one more row, of the weight that a draw from the data would have.
         own = (mass / mass.sum()) @ each

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchdensity._engine.index import Index
 from torchdensity._engine.metric import unit_vectors
-from torchdensity._runtime.tensors import widest_float
+from torchdensity._runtime.tensors import ascending, widest_float
 
 _CHUNK_ELEMENTS = 2**18
 # Two rows that agree along this many random directions are all but sure to be the same.
@@ -26,11 +26,6 @@ class RowIndex(Protocol):
 
     def copies(self) -> Tensor:
         """For each training row, one of the rows that are the same point; all of them get the same."""
-
-
-def ascending(values: Tensor) -> Tensor:
-    """``argsort``. NumPy sorts with vector instructions, ten times as fast as torch."""
-    return torch.from_numpy(values.numpy().argsort()) if values.is_cpu else values.argsort()
 
 
 def _chunks(points: Tensor) -> tuple[Tensor, ...]:

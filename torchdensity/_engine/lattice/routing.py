@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchdensity._engine.dispatch import compiled_backend
 from torchdensity._engine.lattice import strips
-from torchdensity._engine.lattice.design import DEPTH, Speeds, stencils
+from torchdensity._engine.lattice.design import DEPTH, Speeds, Stencil, stencils
 from torchdensity._engine.lattice.exclusion import Exact
 from torchdensity._engine.lattice.reading import Lattices
 from torchdensity._engine.lattice.siting import choose_site
@@ -56,6 +56,12 @@ def _sifted(problem: Problem, loops: ModuleType) -> Problem:
     return dataclasses.replace(problem, points=points[:, rows]) if len(rows) else problem
 
 
+def _stencils(problem: Problem, fine: bool) -> list[Stencil]:
+    error = DROPPED_TERMS * min(problem.tolerance, 1e-3) / (8 if fine else 1)
+    tail_error = DROPPED_TERMS * TAIL_TOLERANCE[problem.dtype] * DEPTH / (4 if fine else 1)
+    return stencils(problem.shape[3], error, tail_error, bool(problem.moments))
+
+
 def grid_sum(
     problem: Problem,
     loops: ModuleType,
@@ -72,16 +78,16 @@ def grid_sum(
         if compiled_backend("lattice", problem.scale, work, (dim,)) is None:
             return exact(problem)
         speeds = speeds._replace(most_nodes=speeds.most_nodes * 8 // problem.scale.element_size())
-    if (key := ("grid", loops.__name__)) not in points.layouts:
-        points.layouts[key] = describe(problem, loops), {}
-    source, sites = points.layouts[key]
+    if (key := ("grid", loops.__name__)) not in points.summaries:
+        points.summaries[key] = describe(problem, loops), {}
+    source, sites = points.summaries[key]
     if source is None:
         return exact(problem)
-    # Derivatives and exclusions magnify the lattice's error.
-    fine = bool(problem.moments) or problem.queries.ids is not None
-    error = DROPPED_TERMS * min(problem.tolerance, 1e-3) / (8 if fine else 1)
-    tail_error = DROPPED_TERMS * TAIL_TOLERANCE[problem.dtype] * DEPTH / (4 if fine else 1)
-    choices = stencils(dim, error, tail_error, bool(problem.moments))
+    # Derivatives and exclusions magnify the lattice's error. A fine one, once built, serves all.
+    choices = _stencils(problem, fine=True)
+    if not (problem.moments or problem.queries.ids is not None):
+        coarse = _stencils(problem, fine=False)
+        choices = choices if sites.get(choices[0]) and not sites.get(coarse[0]) else coarse
     # Positions round at the lattice's far end, and a pair's exponent moves by its distance times that.
     rounding = 1.5 * torch.finfo(torch.float64).eps * math.sqrt(2 * DEPTH)
     speeds = speeds._replace(longest_side=DROPPED_TERMS * problem.tolerance / rounding)

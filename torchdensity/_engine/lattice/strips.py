@@ -169,9 +169,9 @@ def strip_sum(
     problem: Problem, loops: ModuleType, exact: Exact, report: Callable[[int], None]
 ) -> Tensor:
     points, excluding = problem.points, problem.queries.ids is not None
-    if (key := ("strips", problem.kernel.name, problem.tolerance)) not in points.layouts:
-        points.layouts[key] = _prepare(problem), {}
-    prepared, kept = points.layouts[key]
+    if (key := ("strips", problem.kernel.name, problem.tolerance)) not in points.summaries:
+        points.summaries[key] = _prepare(problem), {}
+    prepared, kept = points.summaries[key]
     if prepared is None or (excluding and not are_row_numbers(points)):
         return exact(problem)
     ruling, unit, weights = prepared

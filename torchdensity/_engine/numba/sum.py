@@ -1,5 +1,6 @@
 """Launching the Numba kernel sum."""
 
+import math
 import operator
 
 import numpy as np
@@ -14,7 +15,8 @@ from torchdensity._engine.numba.distances import (
     scratch_size,
 )
 from torchdensity._engine.numba.lanes import LANE_BYTES
-from torchdensity._engine.numba.layout import Layout, lay_out_both
+from torchdensity._engine.numba.layout import Layout, absent, lay_out_both
+from torchdensity._engine.numba.mirrors import as_table
 from torchdensity._engine.numba.sum_loop import (
     Settings,
     Values,
@@ -26,7 +28,7 @@ from torchdensity._engine.numba.tree import (
     LEAF,
     MAX_DEPTH,
 )
-from torchdensity._engine.problem import Cloud, Problem, Trust, empty_unit
+from torchdensity._engine.problem import DROPPED_IMAGES, Cloud, Problem, Trust, empty_unit
 from torchdensity._engine.torch import sum as torch_sum
 from torchdensity._kernels.formulas import KERNELS
 from torchdensity._runtime.tensors import as_array
@@ -58,7 +60,7 @@ def _values(cloud: Cloud, layout: Layout) -> Values:
 
 
 def kernel_sum(problem: Problem) -> Tensor:
-    plain = not (problem.moments or problem.kernel.max_norm)
+    plain = not (problem.moments or problem.kernel.max_norm) and problem.mirrors is None
     if plain and numba_rows.rows_are_quicker(problem.queries, problem.points):
         return torch_sum.dense_sum(problem, numba_rows.distances)
     batch, queries, points, dim = problem.shape
@@ -71,6 +73,11 @@ def kernel_sum(problem: Problem) -> Tensor:
     if problem.moments >= Moments.FIRST:
         careful = values.residual.size > 0 or not 1e-8 < scale.min() <= scale.max() < 1e8
         moments = moment_stage(problem.moments == Moments.SECOND, careful, scale.dtype).address
+    mirrors, keeping, faintest = absent(2, scale.dtype), 0, 0.0
+    if problem.mirrors is not None:
+        mirrors = as_table(as_array(problem.mirrors), scale.dtype)
+        keeping = term_stage(kernel.name, False, False, scale.dtype, True).address
+        faintest = math.log(DROPPED_IMAGES * min(problem.tolerance, 1e-4) / len(mirrors))
     settings = Settings(
         term_stage(
             kernel.name, problem.moments != Moments.NONE, dim >= _SPARSE_DIMENSIONS, scale.dtype
@@ -86,6 +93,8 @@ def kernel_sum(problem: Problem) -> Tensor:
         trust is not None and dim >= PRODUCT_DIMENSIONS,
         *(trust or Trust(0.0, 0.0, 0.0)),
         gaussian=kernel is KERNELS["gaussian"],
+        keeping_stage=keeping,
+        faintest_mirror=faintest,
     )
     out = np.empty((batch, queries, column_count(problem.moments, dim)), scale.dtype)
 
@@ -93,16 +102,22 @@ def kernel_sum(problem: Problem) -> Tensor:
         scratch = np.empty(
             scratch_size(dim, width) + (LEAF + EXCHANGE_ROWS + 2) * width, scale.dtype
         )
-        indices = np.empty(LEAF + 4 + MAX_DEPTH, np.int32)
+        indices = np.empty(LEAF + 4 + MAX_DEPTH + len(mirrors), np.int32)
         wide = np.empty((out.shape[2] + 1) * width, np.float64)
         sum_blocks(
-            own, tree, values, scale, settings, out,
+            own, tree, values, scale, mirrors, settings, out,
             scratch, indices, np.empty(width, values.ids.dtype), wide, first, last,
         )  # fmt: skip
 
     blocks = batch * -(-queries // width)
     run_in_chunks(
-        run, blocks, seconds=blocks * (points + 30) * (dim + 10) * (2 + problem.moments) * 4e-10
+        run,
+        blocks,
+        seconds=blocks
+        * (points + 30)
+        * (dim + 10 + 2 * len(mirrors))
+        * (2 + problem.moments)
+        * 4e-10,
     )
     return torch.from_numpy(out)
 
@@ -113,3 +128,5 @@ def rehearse(dtype: torch.dtype, kernel: str) -> None:
         numba_rows.distances(cloud, cloud, scale)
         for moments in Moments:
             kernel_sum(Problem(cloud, cloud, scale, KERNELS[kernel], moments, 1e-4))
+    if kernel == "gaussian":
+        term_stage(kernel, False, False, as_array(scale).dtype, True)

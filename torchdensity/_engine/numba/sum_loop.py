@@ -32,7 +32,8 @@ from torchdensity._engine.numba.lanes import (
     spread,
     store,
 )
-from torchdensity._engine.numba.tree import LEAF, Array
+from torchdensity._engine.numba.mirrors import largest_factor, list_mirrors, mirrored_total
+from torchdensity._engine.numba.tree import LEAF, MAX_DEPTH, Array
 from torchdensity._runtime.compiling import Jit, entry
 
 # A sum changes its unit only when a term outgrows it by this many nats, which is rare.
@@ -72,6 +73,8 @@ class Settings(NamedTuple):
     slack: float
     floor: float
     gaussian: bool = False
+    keeping_stage: int = 0  # the term stage for a leaf that has mirrors
+    faintest_mirror: float = 0.0
 
 
 @entry
@@ -101,6 +104,7 @@ def sum_blocks(
     tree: Jit,
     values: Jit,
     scale: Jit,
+    mirrors: Jit,
     settings: Jit,
     out: Jit,
     scratch: Jit,
@@ -116,6 +120,7 @@ def sum_blocks(
     own_stretch, own_ids = pointer(exchange, stages.EXCHANGE_ROWS * width), pointer(id_space, 0)
     block_space = pointer(own_stretch, width)
     rows, stack = pointer(indices, 0), pointer(indices, LEAF + 4)
+    listed = pointer(stack, MAX_DEPTH)
     blocks, zero = (settings.queries + width - 1) // width, spread(slopes, 0)
     store(exchange, stages.EDGE * width, spread(slopes, settings.edge))
     fused = settings.gaussian and settings.product and dim <= gaussian_leaf.MOST_DIMENSIONS
@@ -168,6 +173,9 @@ def sum_blocks(
                 )
                 bound = exp(minimum(load(exchange, stages.PEAK * width) - unit, 80.0))
                 allowance = (mass * settings.prunable_share - dropped) * _BUDGET_SHARE
+                if len(mirrors) and not any_above(bound, maximum(allowance, 0.0)):
+                    images = list_mirrors(block, mirrors, tree, values, node, settings, listed)
+                    bound *= largest_factor(images)
                 if not any_above(bound, maximum(allowance, 0.0)):
                     dropped += bound
                     continue
@@ -181,9 +189,13 @@ def sum_blocks(
             x, x_residual = pointer(tree.tiles, slot * dim), pointer(values.residual, slot * dim)
             weight, stretch = pointer(values.log_weight, slot), pointer(values.stretch, slot)
             unfused_streak -= 1
+            images = 0
+            if len(mirrors):
+                images = list_mirrors(block, mirrors, tree, values, node, settings, listed)
             # A term 70 nats above its unit would overflow.
             least_unit = zero + (values.node_log_weight[b, node] - 70.0)
-            if fused and count == LEAF and unfused_streak < 0 and not any_above(least_unit, unit):
+            whole = count == LEAF and not images
+            if fused and whole and unfused_streak < 0 and not any_above(least_unit, unit):
                 trusted, total = gaussian_leaf.sum_leaf(
                     block, x, x_residual, weight, unit, settings
                 )
@@ -210,7 +222,7 @@ def sum_blocks(
                 store(exchange, stages.NEGLIGIBLE * width, maximum(allowance, 0.0))
                 sign = pointer(values.sign, slot)
                 kept = call(
-                    settings.term_stage,
+                    settings.keeping_stage if images else settings.term_stage,
                     block.r2,
                     count,
                     weight,
@@ -235,6 +247,15 @@ def sum_blocks(
                 for column in range(columns):
                     for lane in range(width):
                         sums[column * width + lane] *= slopes[lane]
+            if images:
+                known = mass + load(exchange, stages.LEAF_TOTAL * width)
+                allowance = maximum(known * settings.prunable_share - dropped, 0.0) * _BUDGET_SHARE
+                total, left_out = mirrored_total(
+                    block, mirrors, listed, images, x, stretch, slopes, count, allowance
+                )
+                dropped += left_out
+                store(exchange, stages.LEAF_TOTAL * width, total)
+                store(exchange, stages.LEAF_MASS * width, total)
             mass += load(exchange, stages.LEAF_MASS * width)
             # Were every point's term this low, together they would still not matter.
             lowest = log_floor(mass * (settings.prunable_share / (2 * settings.points)))

@@ -34,7 +34,7 @@ PEAK, LEAF_TOTAL, LEAF_MASS, LEAF_SLOPE, LEAF_RADIAL, SKIPPED, EXCHANGE_ROWS = r
 # Replaced in each variant.
 _log_term: Jit = None
 _factors: Jit = None
-_with_moments = _sparse = _with_second = _careful = False
+_with_moments = _keeping = _sparse = _with_second = _careful = False
 
 
 def _add_terms(
@@ -67,10 +67,11 @@ def _add_terms(
         r2 = load(distances, j * width)
         term = _log_term(r2, log_weight[j], edge)
         peak = maximum(peak, term)
-        if _with_moments:
-            store(slopes, j * width, exp(term - unit))
-        else:
-            total += exp(term - unit) * _factors(r2, edge)[0]
+        size = exp(term - unit)
+        if _with_moments or _keeping:
+            store(slopes, j * width, size)
+        if not _with_moments:
+            total += size * _factors(r2, edge)[0]
     store(exchange, PEAK * width, peak)
     if not _with_moments:
         store(exchange, LEAF_TOTAL * width, total)
@@ -162,8 +163,13 @@ def _argument_types(dtype: Jit, letters: str) -> tuple[Jit, ...]:
 
 
 @functools.cache
-def term_stage(name: str, with_moments: bool, sparse: bool, dtype: Jit) -> Jit:
-    """``sparse`` first drops the points that matter to no lane, which pays in several dimensions."""
+def term_stage(
+    name: str, with_moments: bool, sparse: bool, dtype: Jit, keeping: bool = False
+) -> Jit:
+    """``sparse`` first drops the points that matter to no lane, which pays in several dimensions.
+
+    ``keeping`` also leaves the terms in ``slopes``.
+    """
     kernel = KERNELS[name]
     exponent, shape, slope = (rebind(f, xp) for f in (kernel.exponent, kernel.shape, kernel.slope))
 
@@ -178,12 +184,13 @@ def term_stage(name: str, with_moments: bool, sparse: bool, dtype: Jit) -> Jit:
 
     return stage(
         _add_terms,
-        f"{name}_{int(with_moments)}{int(sparse)}",
+        f"{name}_{int(with_moments)}{int(sparse)}{int(keeping)}",
         _argument_types(dtype, "fnfffffi"),
         _log_term=lanewise(log_term),
         _factors=lanewise(factors, results=3),
         _with_moments=with_moments,
         _sparse=sparse,
+        _keeping=keeping,
     )
 
 
