@@ -61,14 +61,16 @@ def _density(mixture: Mixture, x: Tensor) -> Tensor:
 
 def _guesses(mixture: Mixture, cdf: Callable[[Tensor], Tensor], shares: Tensor) -> Tensor:
     """The centres' own quantiles; for many shares, interpolated between the cdf at some of those."""
-    centres, weights, _ = wide_parts(mixture)
+    centres, weights, widths = wide_parts(mixture)
     order, many = ascending(centres[:, 0]), len(shares) > _KNOTS
     wanted = torch.linspace(0, 1, _KNOTS // 2, device=shares.device).to(shares) if many else shares
     rows = torch.searchsorted(weights[order].cumsum(0), wanted.contiguous())
     x = centres[order[rows.clamp_max(len(order) - 1)], 0]
     if not many:
         return x
-    values = cdf(x)
+    reach = min(named_kernel(mixture.kernel).reach, 6) * widths.max()
+    beyond = torch.linspace(0, 1, _KNOTS // 8, device=x.device).to(x) * reach
+    values = cdf(x := torch.cat([x[0] - beyond.flip(0), x, x[-1] + beyond]))
     at = torch.searchsorted(values[1:-1], shares.contiguous())
     along = ((shares - values[at]) / values.diff()[at]).nan_to_num_(0.0).clamp_(0, 1)
     return x[at].lerp(x[at + 1], along)
