@@ -75,6 +75,24 @@ def test_a_faint_sum_beside_a_heavy_cluster_is_measured_in_pairs(eager_strips, d
     check(1 - torch.logspace(-4, -1, 200, dtype=dtype)[:, None], data, 1.0, "triweight")
 
 
+@pytest.mark.parametrize("kernel", ["epanechnikov", "biweight", "triweight"])
+@pytest.mark.parametrize("kind", ["diagonal", "full"])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_crowded_queries_share_their_points(eager_strips, dtype, kernel, kind, weighted):
+    data, query = (
+        torch.randn(9001, 2, dtype=dtype) + 50,
+        torch.randn(7003, 2, dtype=dtype) / 3 + 50.7,
+    )
+    options = {"weights": torch.randn(9001, dtype=dtype).clamp_min(0)} if weighted else {}
+    check(query, data, random_bandwidth(kind, 2, 1.0), kernel, **options)
+
+
+def test_crowded_queries_at_the_edge_of_a_heavy_cluster(eager_strips, dtype):
+    data, query = torch.rand(4000, 2, dtype=dtype) * 1e-4, torch.rand(2000, 2, dtype=dtype) * 1e-3
+    query[:, 0] += 0.99 + 0.007 * (dtype == torch.float64)
+    check(query, data, 1.0, "triweight")
+
+
 def test_large_jobs_choose_the_strips_themselves():
     data, query = torch.randn(2, 30_000, 2)
     check(query, data, 0.4, "biweight", share=1.0)

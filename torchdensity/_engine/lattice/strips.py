@@ -1,7 +1,7 @@
 """Sums of compact kernels in one and two dimensions, where the kernel is a polynomial inside its edge.
 
 Points are sorted along horizontal strips. Those of a strip that lie inside the edge for a whole
-block of queries are neighbours in that order, so running totals of their powers give their sum at
+group of queries are neighbours in that order, so running totals of their powers give their sum at
 once. Only the points near the edge are measured pair by pair. Nothing is approximated.
 """
 
@@ -52,13 +52,26 @@ def _profile(kernel: Kernel) -> Array | None:
     return None
 
 
+def is_polynomial(kernel: Kernel, dim: int) -> bool:
+    """In the coordinates, and of a degree that the loops take."""
+    if (profile := _profile(kernel)) is None:
+        return False
+    return len(profile) <= _HIGHEST_DEGREE[dim] + 1 and (dim == 1 or not profile[1::2].any())
+
+
+@functools.cache
+def is_dome(kernel: Kernel, dim: int) -> bool:
+    """Whether it is a positive power of 1 - r2, in the plane."""
+    if dim != 2 or (profile := _profile(kernel)) is None or len(profile) < 3:
+        return False
+    return np.array_equal(profile, (Polynomial([1, 0, -1]) ** (len(profile) // 2)).coef)
+
+
 def suits(problem: Problem) -> bool:
     kernel, dim = problem.kernel, problem.shape[3]
     if not (kernel.compact and kernel.built_in and problem.scale.is_cpu) or dim > 2:
         return False
-    if problem.moments or problem.stretched or (profile := _profile(kernel)) is None:
-        return False
-    return len(profile) <= _HIGHEST_DEGREE[dim] + 1 and (dim == 1 or not profile[1::2].any())
+    return not (problem.moments or problem.stretched) and is_polynomial(kernel, dim)
 
 
 class Expansion(NamedTuple):
@@ -105,7 +118,7 @@ class Ruling(NamedTuple):
     rounding: float  # a sum from powers may be off by this, times the weight that they total
 
 
-def _ruling(problem: Problem) -> Ruling | None:
+def _ruling(problem: Problem, blocks: int) -> Ruling | None:
     """None if the points lie too far apart for a sort key to tell near ones from far."""
     (_, _, total, dim), profile = problem.shape, _profile(problem.kernel)
     assert profile is not None
@@ -117,7 +130,9 @@ def _ruling(problem: Problem) -> Ruling | None:
     neighbours = max(float((np.maximum(*gaps) < 0.5).mean()) * total, 1.0)
     # A key also holds a row number. Beyond its range all points count as lying at the edge.
     span, bits = 4 * np.sort(np.abs(sample), 0)[-2] + 4, 63 - max(total.bit_length(), 24)
-    strip = 1 / min(max(round(math.sqrt(neighbours) / 4), 2), 64) if dim == 2 else 1.0
+    # Larger groups of queries are content with higher strips.
+    strips = round(math.sqrt(neighbours) / (4 * blocks ** (1 / 3)))
+    strip = 1 / min(max(strips, 2), 64) if dim == 2 else 1.0
     strip_bits = math.ceil(math.log2(span[1] / strip)) + 1 if dim == 2 and span[1] < 1e9 else 0
     cell_bits = bits - strip_bits
     cell = max(span[0] / 2.0 ** (cell_bits - 1), 2.0**-18)
@@ -140,8 +155,8 @@ def _ruling(problem: Problem) -> Ruling | None:
     )  # fmt: skip
 
 
-def _prepare(problem: Problem) -> tuple[Ruling, float, Tensor | None] | None:
-    ruling, log_weight = _ruling(problem), problem.points.log_weight
+def _prepare(problem: Problem, blocks: int) -> tuple[Ruling, float, Tensor | None] | None:
+    ruling, log_weight = _ruling(problem, blocks), problem.points.log_weight
     if ruling is None or log_weight is None:
         return ruling and (ruling, 0.0, None)
     unit = float(log_weight.max().nan_to_num(neginf=0.0))
@@ -170,7 +185,10 @@ def strip_sum(
 ) -> Tensor:
     points, excluding = problem.points, problem.queries.ids is not None
     if (key := ("strips", problem.kernel.name, problem.tolerance)) not in points.summaries:
-        points.summaries[key] = _prepare(problem), {}
+        points.summaries[key] = (
+            _prepare(problem, loops.blocks_in_group(problem.kernel, problem.shape[3])),
+            {},
+        )
     prepared, kept = points.summaries[key]
     if prepared is None or (excluding and not are_row_numbers(points)):
         return exact(problem)

@@ -1,4 +1,4 @@
-"""Each block of queries visits the strips within its reach, and adds up their points."""
+"""Each group of queries visits the strips within its reach, and adds up their points."""
 
 import functools
 import math
@@ -10,15 +10,18 @@ from numba.extending import intrinsic
 
 from torchdensity._engine.lattice.design import Array
 from torchdensity._engine.lattice.strips import QUERIES_IN_BLOCK as BLOCK
+from torchdensity._engine.numba import strip_groups as layout
 from torchdensity._engine.numba.lanes import (
     accumulate,
     call,
+    largest,
     load_some,
     pointer,
     prefetch,
     widened,
 )
-from torchdensity._engine.numba.strip_pairs import LISTED_RUNS
+from torchdensity._engine.numba.strip_groups import LISTED_RUNS, arrange, measure_boxes
+from torchdensity._engine.numba.strip_pairs import MARGIN, MOST_POWERS, POWERS, SUMS_SIZE
 from torchdensity._engine.numba.strip_points import (
     LOOK_AHEAD,
     RUN,
@@ -28,13 +31,12 @@ from torchdensity._engine.numba.strip_points import (
     Y,
     copy_row,
     place_of,
+    position,
 )
 from torchdensity._runtime.compiling import Jit, entry, inner
 
-MOST_TILES, MOST_STRIPS = 32, 256  # more than one block can reach
-_WIDEST_BLOCK = 0.5
-# Covers the rounding of positions, and the slack that keeps a point on the edge inside.
-_MARGIN = 1e-5
+MOST_TILES, MOST_STRIPS = 32, 256  # more than one group can reach
+_WIDEST_GROUP = 0.5
 
 
 @intrinsic
@@ -92,9 +94,10 @@ class Space(NamedTuple):
     """One thread's work space."""
 
     block: Array
-    sums: Array  # BLOCK of them, then a polynomial's coefficients
+    sums: Array  # as the stages fill them, then a polynomial's coefficients
     tiles: Array  # (MOST_TILES, 3 + monomials)
     listed: Array
+    rows: Array  # of the group's queries
     cursors: Array
 
 
@@ -104,6 +107,7 @@ class Settings(NamedTuple):
     tolerance: float
     log_unit: float
     row_bits: int
+    blocks: int  # in a group
 
 
 @functools.partial(inner, forceinline=True)
@@ -119,7 +123,7 @@ def _list_runs(space: Jit, runs: Jit, stage: int, count: int, first: int, last: 
 
 
 @inner
-def _sum_block(
+def _visit(
     strips: Jit,
     tiles: Jit,
     ruling: Jit,
@@ -128,35 +132,35 @@ def _sum_block(
     space: Jit,
     box: Jit,
     by_powers: bool,
-) -> float:
-    """Fill ``space.sums``; returns the weight of the running totals that were used."""
+) -> tuple[int, float]:
+    """Measure the pairs and fill the tiles; returns how many, and the weight of the totals used."""
     (left, right, bottom, top), count, size = box, len(strips.runs), len(expansion.powers)
     block, sums, firsts = pointer(space.block, 0), pointer(space.sums, 0), pointer(strips.firsts, 0)
     pairs, listed = (block, pointer(strips.runs, 0), sums), pointer(space.listed, 0)
-    for lane in range(BLOCK):
-        sums[lane] = 0
-    lowest = place_of(bottom - 1 - _MARGIN, ruling.strip, ruling.strip_bits)
-    highest = place_of(top + 1 + _MARGIN, ruling.strip, ruling.strip_bits)
+    for k in range(SUMS_SIZE if settings.blocks > 1 else BLOCK):
+        sums[k] = 0
+    lowest = place_of(bottom - 1 - MARGIN, ruling.strip, ruling.strip_bits)
+    highest = place_of(top + 1 + MARGIN, ruling.strip, ruling.strip_bits)
     done, waiting, used, weight, stage = 0, 0, 0, 0.0, settings.add_pairs
     for strip in range(lowest, highest + 1):
         near = far = 0.0
         if ruling.strip_bits:
-            low, high = strip * ruling.strip - _MARGIN, (strip + 1) * ruling.strip + _MARGIN
+            low, high = strip * ruling.strip - MARGIN, (strip + 1) * ruling.strip + MARGIN
             # The first and last strips, and cells, also hold all that lies beyond them.
             low = low if strip else -math.inf
             high = high if strip + 1 < 1 << ruling.strip_bits else math.inf
             near, far = max(low - top, bottom - high, 0.0), max(high - bottom, top - low)
-        outer = 1.0 if settings.square else math.sqrt(max(1 + _MARGIN - near * near, 0.0))
+        outer = 1.0 if settings.square else math.sqrt(max(1 + MARGIN - near * near, 0.0))
         sure = 1.0 if settings.square else math.sqrt(max(1 - far * far, 0.0))
         base, cursors = strip << ruling.cell_bits, pointer(space.cursors, strip % MOST_STRIPS * 6)
-        key = base + place_of(left - outer - _MARGIN, ruling.cell, ruling.cell_bits)
+        key = base + place_of(left - outer - MARGIN, ruling.cell, ruling.cell_bits)
         done = max(_seek(firsts, count, cursors, key) - 1, done)
         for side in range(1 + expansion.two_sided if by_powers and far < 1 else 0):
             start = right if side else right - sure
             stop = left if expansion.two_sided and not side else left + sure
-            key = base + place_of(start + _MARGIN, ruling.cell, ruling.cell_bits) + 1
+            key = base + place_of(start + MARGIN, ruling.cell, ruling.cell_bits) + 1
             r = max(_seek(firsts, count, pointer(cursors, 1 + 2 * side), key), done)
-            key = base + place_of(stop - _MARGIN, ruling.cell, ruling.cell_bits)
+            key = base + place_of(stop - MARGIN, ruling.cell, ruling.cell_bits)
             last = _seek(firsts, count, pointer(cursors, 2 + 2 * side), key) - 1
             while r < last:
                 end = min(strips.stops[r], last)
@@ -183,14 +187,37 @@ def _sum_block(
                         prefetch(pointer(strips.totals, 0), (at + 4) * size)
                         prefetch(pointer(strips.runs, 0), (at + 4) * strips.runs.shape[1] * RUN)
                 r = end + 1
-        key = base + place_of(right + outer + _MARGIN, ruling.cell, ruling.cell_bits) + 1
+        key = base + place_of(right + outer + MARGIN, ruling.cell, ruling.cell_bits) + 1
         end = max(_seek(firsts, count, pointer(cursors, 5), key), done)
         waiting, done = _list_runs(listed, pairs, stage, waiting, done, end), end
     call(stage, block, pairs[1], listed, waiting, sums)
-    for slot in range(used):
-        tile = pointer(space.tiles, slot * space.tiles.shape[1])
-        _add_tile(block, ruling, expansion, tile, pointer(sums, BLOCK), sums)
-    return weight
+    return used, weight
+
+
+@inner
+def _add_powers(
+    ruling: Jit, expansion: Jit, settings: Jit, space: Jit, used: int, weight: float
+) -> bool:
+    """Add what the tiles and the sifting have totalled; returns whether its rounding is harmless."""
+    group, size, harmless = pointer(space.block, 0), len(expansion.powers), True
+    sifted, spare = (
+        pointer(space.tiles, used * space.tiles.shape[1]),
+        pointer(space.sums, SUMS_SIZE),
+    )
+    sifted[0], sifted[1], sifted[2] = group[X * BLOCK], group[Y * BLOCK], 0
+    for b in range(int(group[layout.USED_BLOCKS])):
+        block, sums = pointer(group, b * layout.ROWS * BLOCK), pointer(space.sums, b * BLOCK)
+        own = pointer(space.sums, POWERS + b * MOST_POWERS)
+        above = pointer(space.sums, POWERS + (layout.BLOCKS + b // layout.QUARTER) * MOST_POWERS)
+        inside = own[0] + above[0] if settings.blocks > 1 else 0.0
+        for m in range(size if inside else 0):
+            sifted[3 + m] = own[m] + above[m]
+        for slot in range(used + (inside > 0)):
+            tile = pointer(space.tiles, slot * space.tiles.shape[1])
+            _add_tile(block, ruling, expansion, tile, spare, sums)
+        least = -largest(0.0 - load_some(sums, 0, BLOCK))
+        harmless &= (weight + inside) * ruling.rounding <= settings.tolerance * least
+    return harmless
 
 
 @entry
@@ -208,31 +235,38 @@ def sum_queries(
     first: int,
     last: int,
 ) -> None:
-    block, mask = pointer(space.block, 0), (1 << settings.row_bits) - 1
+    group, rows, mask = (
+        pointer(space.block, 0),
+        pointer(space.rows, 0),
+        (1 << settings.row_bits) - 1,
+    )
     while first < last:
-        # A block ends early where its queries would spread too far.
+        # A group ends early where its queries would spread too far.
         count, left, right, bottom, top = 0, math.inf, -math.inf, math.inf, -math.inf
-        while count < min(BLOCK, last - first):
+        while count < min(settings.blocks * BLOCK, last - first):
             coming = keys[min(first + count + BLOCK, last - 1)] & mask
             prefetch(pointer(x, 0), coming * x.shape[1])
             prefetch(pointer(out, 0), 2 * coming)
-            own = pointer(block, count)
-            copy_row(x, residual, keys[first + count] & mask, own, BLOCK)
-            u = (own[X * BLOCK] - ruling.x + own[X_RESIDUAL * BLOCK]) * ruling.x_scale
-            v = (own[Y * BLOCK] - ruling.y + own[Y_RESIDUAL * BLOCK]) * ruling.y_scale
+            rows[count] = keys[first + count] & mask
+            u, v = position(x, residual, rows[count], ruling)
             wide = max(max(right, u) - min(left, u), max(top, v) - min(bottom, v))
-            if count and not wide <= _WIDEST_BLOCK:
+            if count and not wide <= _WIDEST_GROUP:
                 break
             left, right, bottom, top = min(left, u), max(right, u), min(bottom, v), max(top, v)
             count += 1
+        if count > BLOCK:
+            arrange(x, ruling, rows, count, pointer(group, layout.LISTS))
+        blocks = (count + BLOCK - 1) // BLOCK
+        for place in range(blocks * BLOCK):
+            own = pointer(group, place // BLOCK * layout.ROWS * BLOCK + place % BLOCK)
+            copy_row(x, residual, rows[min(place, count - 1)], own, BLOCK)
+        group[layout.USED_BLOCKS] = blocks
+        measure_boxes(group)
         for by_powers in (True, False):
-            box, least = (left, right, bottom, top), math.inf
-            weight = _sum_block(strips, tiles, ruling, expansion, settings, space, box, by_powers)
-            for lane in range(count):
-                least = min(least, space.sums[lane])
-            if weight * ruling.rounding <= settings.tolerance * least:
+            box, group[layout.SURE] = (left, right, bottom, top), (1 - MARGIN) * by_powers
+            used, weight = _visit(strips, tiles, ruling, expansion, settings, space, box, by_powers)
+            if _add_powers(ruling, expansion, settings, space, used, weight):
                 break
-        for lane in range(count):
-            row = keys[first + lane] & mask
-            out[row, 0], out[row, 1] = settings.log_unit, space.sums[lane]
+        for place in range(count):
+            out[rows[place], 0], out[rows[place], 1] = settings.log_unit, space.sums[place]
         first += count

@@ -34,16 +34,24 @@ def place_of(position: float, step: float, bits: int) -> int:
     return int(min(max(position * (1 / step), 0.0), (1 << bits) - 1.0))
 
 
+@functools.partial(inner, forceinline=True)
+def position(x: Jit, residual: Jit, row: int, ruling: Jit) -> tuple[float, float]:
+    last = x.shape[1] - 1
+    u, v = x[row, 0] - ruling.x, x[row, last] - ruling.y
+    if residual.size:
+        u, v = u + residual[row, 0], v + residual[row, last]
+    return u * ruling.x_scale, v * ruling.y_scale
+
+
 @entry
 def make_keys(x: Jit, residual: Jit, ruling: Jit, row_bits: int, keys: Jit) -> None:
     """Each followed by its row number, so that sorting the keys sorts the rows."""
-    last = x.shape[1] - 1
     for i in range(len(x)):
-        u, v = x[i, 0] - ruling.x, x[i, last] - ruling.y
-        if residual.size:
-            u, v = u + residual[i, 0], v + residual[i, last]
-        strip = place_of(v * ruling.y_scale, ruling.strip, ruling.strip_bits)
-        cell = place_of(u * ruling.x_scale, ruling.cell, ruling.cell_bits)
+        u, v = position(x, residual, i, ruling)
+        strip, cell = (
+            place_of(v, ruling.strip, ruling.strip_bits),
+            place_of(u, ruling.cell, ruling.cell_bits),
+        )
         keys[i] = (((strip << ruling.cell_bits) + cell) << row_bits) + i
 
 

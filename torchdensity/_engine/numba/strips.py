@@ -1,6 +1,7 @@
 """Launching the Numba loops for compact kernels on strips."""
 
 import functools
+import itertools
 import math
 
 import numba
@@ -11,12 +12,12 @@ from torch import Tensor
 from torchdensity._engine.columns import Moments
 from torchdensity._engine.lattice import strips as method
 from torchdensity._engine.lattice.design import Array
+from torchdensity._engine.numba import strip_groups, strip_pairs, strip_points
 from torchdensity._engine.numba import strip_loops as loops
-from torchdensity._engine.numba import strip_pairs, strip_points
 from torchdensity._engine.numba.lanes import lanewise, xp
 from torchdensity._engine.problem import Cloud, Problem, Store
-from torchdensity._kernels.formulas import KERNELS, rebind
-from torchdensity._runtime.compiling import Jit, stage
+from torchdensity._kernels.formulas import KERNELS, Kernel, rebind
+from torchdensity._runtime.compiling import Jit, inner, specialise, stage
 from torchdensity._runtime.tensors import as_array
 from torchdensity._runtime.threads import run_each, run_in_chunks
 
@@ -24,9 +25,22 @@ VARIANTS = [(name,) for name, kernel in KERNELS.items() if kernel.compact]
 _ROW_BITS = 24
 
 
+def blocks_in_group(kernel: Kernel, dim: int) -> int:
+    return strip_groups.BLOCKS if strip_groups.SIFTS and method.is_dome(kernel, dim) else 1
+
+
 @functools.cache
-def _pair_stage(name: str, dim: int, residuals: bool, dtype: Jit) -> Jit:
-    kernel = KERNELS[name]
+def _pair_stage(name: str, dim: int, residuals: bool, weighted: bool, dtype: Jit) -> Jit:
+    kernel, pointer, types = KERNELS[name], numba.types.CPointer, numba.types
+    own = pointer(numba.from_dtype(dtype))
+    arguments = own, own, pointer(types.int32), types.intp, pointer(types.float64)
+    variant, scope = f"{name}_{dim}{int(residuals)}", dict[str, object](_RESIDUALS=residuals)
+    if method.is_dome(kernel, dim):
+        degree, lanes = int(method.expansion(kernel, dim).powers.max()), 64 // dtype.itemsize
+        scope.update(_WEIGHTED=weighted, _DEGREE=degree, _LANES=lanes)
+        for loop in (strip_pairs.sift, strip_pairs.add_pairs):
+            scope[f"_{loop.__name__}"] = inner(specialise(loop, **scope))
+        return stage(strip_pairs.add_by_products, f"{variant}{int(weighted)}", arguments, **scope)
     shape, steps = rebind(kernel.shape, xp), kernel.shape(torch.ones(())) > 0
 
     def square(u: Jit, v: Jit) -> Jit:
@@ -35,12 +49,8 @@ def _pair_stage(name: str, dim: int, residuals: bool, dtype: Jit) -> Jit:
     def term(r2: Jit, edge: Jit) -> Jit:
         return xp.where(r2 > edge, r2.like(0.0), shape(r2)) if steps else shape(r2)
 
-    pointer, types = numba.types.CPointer, numba.types
-    own = pointer(numba.from_dtype(dtype))
-    arguments = own, own, pointer(types.int32), types.intp, pointer(types.float64)
-    scope = {"_square": lanewise(square), "_term": lanewise(term), "_RESIDUALS": residuals}
-    loop = strip_pairs.add_by_differences if dim == 1 or steps else strip_pairs.add_by_products
-    return stage(loop, f"{name}_{dim}{int(residuals)}", arguments, **scope)
+    scope.update(_square=lanewise(square), _term=lanewise(term))
+    return stage(strip_pairs.add_by_differences, variant, arguments, **scope)
 
 
 def _arrays(cloud: Cloud) -> tuple[Array, Array]:
@@ -86,8 +96,10 @@ def sums(
     """(M, 2), in the engine's columns."""
     (_, count, total, dim), kernel, points = problem.shape, problem.kernel, problem.points
     expansion, (x, residual) = method.expansion(kernel, dim), _arrays(problem.queries)
-    # The queries' strips are as high as makes their blocks square.
-    height = math.sqrt(method.QUERIES_IN_BLOCK * total / (ruling.neighbours * count))
+    pairs = _pair_stage(kernel.name, dim, len(residual) > 0, weights is not None, x.dtype)
+    blocks = blocks_in_group(kernel, dim)
+    # The queries' strips are as high as makes their groups square.
+    height = math.sqrt(blocks * method.QUERIES_IN_BLOCK * total / (ruling.neighbours * count))
     own = ruling._replace(strip=min(max(height, ruling.strip), 0.5))
 
     def lay_out() -> None:
@@ -96,9 +108,13 @@ def sums(
 
     jobs = [lay_out, lambda: _sorted_keys(problem.queries, own)]
     keys, row_bits = run_each(jobs, 0 if kept else min(count, total) * 2e-8)[1]  # type: ignore[misc]
-    address = _pair_stage(kernel.name, dim, len(residual) > 0, x.dtype).address
     settings = loops.Settings(
-        address, kernel.max_norm, 0.3 * min(problem.tolerance, 1e-3), log_unit, row_bits
+        pairs.address,
+        kernel.max_norm,
+        0.3 * min(problem.tolerance, 1e-3),
+        log_unit,
+        row_bits,
+        blocks,
     )
     out, size, scale = (
         np.empty((count, 2), x.dtype),
@@ -107,14 +123,17 @@ def sums(
     )
 
     def run(first: int, last: int) -> None:
+        zeros = np.zeros(strip_groups.SPACE + 16, x.dtype)
+        zeros = zeros[-zeros.ctypes.data % 64 // x.itemsize :]
         space = loops.Space(
-            np.zeros(strip_pairs.BLOCK_SIZE, x.dtype),
-            np.empty(method.QUERIES_IN_BLOCK + size),
+            zeros,
+            np.empty(strip_pairs.SUMS_SIZE + size),
             np.empty((loops.MOST_TILES, 3 + size)),
-            np.empty(strip_pairs.LISTED_RUNS + 16, np.int32),
+            np.empty(strip_groups.LISTED_RUNS + 16, np.int32),
+            np.empty(blocks * method.QUERIES_IN_BLOCK, np.int32),
             np.zeros(6 * loops.MOST_STRIPS, np.intp),
         )
-        space.block[strip_pairs.CONSTANTS :][:3] = scale[0], scale[-1], kernel.edge(problem.dtype)
+        space.block[strip_groups.X_SCALE :][:3] = scale[0], scale[-1], kernel.edge(problem.dtype)
         loops.sum_queries(
             x, residual, keys, *kept["points"], ruling, expansion, settings, space, out, first, last
         )
@@ -126,8 +145,9 @@ def sums(
 def rehearse(dtype: torch.dtype, kernel: str) -> None:
     for dim in (1, 2):
         zeros = torch.zeros(1, 1, dim, dtype=dtype)
-        for residuals in (False, True):
-            _pair_stage(kernel, dim, residuals, as_array(zeros).dtype)
+        for residuals, weighted in itertools.product((False, True), repeat=2):
+            if method.is_polynomial(KERNELS[kernel], dim):
+                _pair_stage(kernel, dim, residuals, weighted, as_array(zeros).dtype)
     problem = Problem(
         Cloud(zeros), Cloud(zeros), zeros[0] + 1, KERNELS["tophat"], Moments.NONE, 1e-4
     )
