@@ -137,3 +137,16 @@ def reference(reference_path):
         return np.loadtxt(path, delimiter=",", skiprows=1)
 
     return read
+
+
+@pytest.fixture
+def no_compiling():
+    with td.use_backend("torch"):
+        yield
+
+
+@pytest.fixture
+def ax():
+    from matplotlib.figure import Figure
+
+    return Figure(figsize=(3, 3), dpi=40).add_subplot()

@@ -87,6 +87,25 @@ def test_the_default_follows_rows_that_were_edited_in_place(prepare):
     assert kde.score_samples(x[200:] + 100).mean() > NORMAL_PAIR - 0.15
 
 
+@pytest.mark.parametrize(
+    "then",
+    [
+        lambda model: model.set_params(progress=False),
+        lambda model: model.cpu(),
+        copy.deepcopy,
+        lambda model: pickle.loads(pickle.dumps(model)),
+    ],
+)
+@pytest.mark.parametrize("set_before", [False, True])
+def test_an_edit_of_the_rows_outlives_whatever_comes_before_scoring(then, set_before):
+    X = torch.randn(300, 1).exp()
+    model = td.KernelDensity().fit(X)
+    if set_before:
+        model.set_params(progress=False)
+    model.data_.add_(50)
+    torch.testing.assert_close(then(model)(X + 50), td.KernelDensity().fit(X + 50)(X + 50))
+
+
 def test_a_stream_notices_rows_that_were_edited_in_place():
     x = wave(1000, 4)[0]
     kde = td.KernelDensity().fit(x[:200]).partial_fit(x[200:205])

@@ -102,3 +102,16 @@ def test_oversized_input_is_refused_before_it_is_read():
         td.KernelDensity("scott").fit(torch.zeros(1, 1).expand(2**31, 1))
     with pytest.raises(ValueError, match="features"):
         td.KernelDensity("scott").fit(torch.zeros(2, 100_000))
+
+
+def test_a_large_sample_is_normal_and_follows_its_seed(dtype):
+    from scipy import stats
+
+    kde = td.KernelDensity(2.0).fit(torch.ones(1, 2, dtype=dtype))
+    draws = kde.sample(150_001, random_state=3)
+    assert torch.equal(draws, kde.sample(150_001, random_state=3))
+    assert not torch.equal(draws, kde.sample(150_001, random_state=4))
+    assert stats.kstest(draws.flatten(), "norm", (1, 2)).pvalue > 1e-3
+    squares = ((draws - 1) / 2).square().flatten()
+    for lag in (1, 2**15, 2**16):  # Within a row, between paired numbers, and between streams.
+        assert stats.pearsonr(squares[lag:], squares[:-lag]).pvalue > 1e-3

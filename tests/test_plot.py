@@ -10,7 +10,6 @@ import pandas as pd
 import pytest
 import torch
 from examples import textbook_figures
-from matplotlib.figure import Figure
 from scipy import integrate, stats
 
 import torchdensity as td
@@ -18,18 +17,8 @@ from torchdensity import plot
 from torchdensity.estimators.histogram import HistogramDensity
 from torchdensity.plot.view import View
 
+pytestmark = pytest.mark.usefixtures("no_compiling")
 BAD_MATH = r"$\nonsense{$"
-
-
-@pytest.fixture(autouse=True)
-def _no_compiling():
-    with td.use_backend("torch"):
-        yield
-
-
-@pytest.fixture
-def ax():
-    return Figure(figsize=(3, 3), dpi=40).add_subplot()
 
 
 @pytest.fixture

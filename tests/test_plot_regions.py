@@ -14,18 +14,8 @@ from scipy import integrate, stats
 import torchdensity as td
 from torchdensity import plot
 
+pytestmark = pytest.mark.usefixtures("no_compiling")
 BAD_MATH = r"$\nonsense{$"
-
-
-@pytest.fixture(autouse=True)
-def _no_compiling():
-    with td.use_backend("torch"):
-        yield
-
-
-@pytest.fixture
-def ax():
-    return Figure(figsize=(3, 3), dpi=40).add_subplot()
 
 
 @pytest.fixture

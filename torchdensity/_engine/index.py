@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -139,14 +139,20 @@ class Index:
             distances.masked_fill_(given.isnan().any(2, keepdim=True), math.nan)
         return Found(distances, rows) if query.ndim == 3 else Found(distances[0], rows[0])
 
-    def lone_nearest(self, query: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray] | None:
-        """``nearest`` for a (1, D) array of the points' type, once they are prepared; else None.
+    def lone_nearest(self, query: np.ndarray | Tensor, k: int) -> tuple[Any, Any] | None:
+        """``nearest`` for (1, D) values of the points' type, once they are prepared; else None.
 
-        It makes no tensor, since that takes as long as the search.
+        An array is answered with arrays, since making a tensor takes as long as the search.
         """
         if self._plan is None or forced_backend() is not None:
             return None
-        return None if torch.are_deterministic_algorithms_enabled() else self._plan.lone(query, k)
+        if torch.are_deterministic_algorithms_enabled():
+            return None
+        if isinstance(query, np.ndarray):
+            return self._plan.lone(query, k)
+        plain = query.dtype == self.data.dtype and query.layout == torch.strided
+        found = self._plan.lone(query.numpy(force=query.requires_grad), k) if plain else None
+        return found and (torch.from_numpy(found[0]), torch.from_numpy(found[1]))
 
     def within(self, query: Tensor, radius: Tensor, exclude: Tensor | None = None) -> Neighborhoods:
         """The points no further than ``radius`` (B, M) from queries (B, M, D), in no set order."""

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from torchdensity._kernels.radial import RadialMass, log_ball_volume, radial_mass
+from torchdensity._runtime.noise import normal_like
 
 Formula = Callable[[Any], Any]
 
@@ -184,7 +185,7 @@ class Kernel:
 
     def draw(self, like: Tensor, generator: torch.Generator | None) -> Tensor:
         """Samples at bandwidth 1, with the shape (count, D), dtype and device of ``like``."""
-        direction = torch.empty_like(like).normal_(generator=generator)
+        direction = normal_like(like, generator)
         direction[:, 0] += (direction == 0).all(1)
         share = like.new_empty(len(like)).uniform_(generator=generator)
         radius = self._radial(like.shape[1]).quantile(share.cpu().double()).to(like)
@@ -224,7 +225,7 @@ class _Gaussian(Kernel):
         return torch.threshold(torch.erfc((x * 0.5**0.5).clamp_max(26)), 1e-295, 0.0) / 2
 
     def draw(self, like: Tensor, generator: torch.Generator | None) -> Tensor:
-        return torch.empty_like(like).normal_(generator=generator)
+        return normal_like(like, generator)
 
 
 class _Cube(Kernel):

@@ -182,6 +182,10 @@ def bandwidth_factor(bandwidth: Tensor, kind: str) -> Tensor:
     """
     if kind != "full":
         return bandwidth[..., None] if kind == "scalar" else bandwidth
+    if bandwidth.is_cpu and not is_transformed() and torch.equal(bandwidth, bandwidth.mT):
+        factor, failed = torch.linalg.cholesky_ex(bandwidth)
+        if not failed.any():
+            return factor
     factor, failed = torch.linalg.cholesky_ex((bandwidth + bandwidth.mT) / 2)
     spread = bandwidth.detach().diagonal(dim1=-2, dim2=-1).sqrt()
     lopsided = (bandwidth - bandwidth.mT).abs() > 1e-4 * spread[..., None] * spread[..., None, :]

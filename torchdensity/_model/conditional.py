@@ -13,6 +13,7 @@ from torchdensity._engine.mean_plain import plain_shares
 from torchdensity._kernels.formulas import GAUSSIAN
 from torchdensity._model.categories import Rows
 from torchdensity._model.regression import Regression, Smoother
+from torchdensity._runtime.noise import normal_like
 
 # In squared bandwidths. The fit that centres the kernels need equal no formula, so it can be steadier.
 CENTRING_RIDGE = 0.05
@@ -176,7 +177,7 @@ class Conditional:
             )
             centres = torch.where(hedged, self.hedge.centre, centres)
             widths = torch.where(hedged, self.hedge.widths, widths)
-        noise = torch.empty_like(centres).normal_(generator=generator)
+        noise = normal_like(centres, generator)
         return centres + self._centre(x)[:, None] + noise * widths
 
 

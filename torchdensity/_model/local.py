@@ -18,6 +18,7 @@ from torchdensity._engine.local.shapes import (
     centred_rows,
 )
 from torchdensity._runtime.medians import median_along
+from torchdensity._runtime.noise import normal_like
 from torchdensity._runtime.tensors import cast, widest_float
 
 # Up to here a matrix for each kernel is the quicker form, and its memory is bearable.
@@ -178,7 +179,7 @@ class DenseCovariances(LocalCovariances):
 
     def draw(self, rows: Tensor, generator: torch.Generator | None = None) -> Tensor:
         dim = self.shape[1]
-        noise = _wide(self.factors.new_empty(len(rows), dim, 1)).normal_(generator=generator)
+        noise = normal_like(_wide(self.factors.new_empty(len(rows), dim, 1)), generator)
         parts = _chunks(max(len(rows), 1), dim * dim)
         return torch.cat([_wide(self.factors[rows[p]]) @ noise[p] for p in parts])[..., 0]
 
@@ -277,7 +278,7 @@ class LowRankCovariances(LocalCovariances):
 
     def draw(self, rows: Tensor, generator: torch.Generator | None = None) -> Tensor:
         base, rank, dim = _wide(self.base), self.neighbours.shape[1], self.shape[1]
-        noise = base.new_empty(len(rows), rank + dim).normal_(generator=generator)
+        noise = normal_like(base.new_empty(len(rows), rank + dim), generator)
         own = [
             (noise[part, None, :rank] @ self._directions(rows[part], self.anchors))[:, 0]
             for part in _chunks(max(len(rows), 1), rank * dim)

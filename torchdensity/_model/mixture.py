@@ -208,7 +208,7 @@ class Mixture:
     def draw(self, count: int, generator: torch.Generator | None) -> Tensor:
         """(count, D) samples of the first density, differentiable in its bandwidth."""
         rows = self.draw_rows(count, generator)
-        points = self.centres[0, rows] + self.displacements(rows, generator)
+        points = self.centres[0].index_select(0, rows) + self.displacements(rows, generator)
         return self.fold(points).to(self.centres.dtype)
 
 

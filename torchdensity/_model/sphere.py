@@ -10,6 +10,7 @@ from torch import Tensor
 from torchdensity._engine.metric import unit_vectors
 from torchdensity._kernels.radial import log_sphere_area
 from torchdensity._model.mixture import Mixture
+from torchdensity._runtime.noise import normal_like
 from torchdensity._runtime.upstream import trace_time_constant
 
 
@@ -58,7 +59,7 @@ class SphereMixture(Mixture):
         cumulative, share = masses.cumsum(0), centres.new_empty(count).uniform_(generator=generator)
         at = torch.searchsorted(cumulative.detach(), share).clamp_max(bins - 1)
         angle = (angles[at] + (0.5 - (cumulative[at] - share) / masses[at]) * span / bins)[:, None]
-        noise = torch.empty_like(centres).normal_(generator=generator)
+        noise = normal_like(centres, generator)
         sideways = unit_vectors(noise - (noise * centres).sum(1, keepdim=True) * centres)
         return (angle.cos() * centres + angle.sin() * sideways).to(self.centres.dtype)
 

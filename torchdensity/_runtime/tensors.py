@@ -102,6 +102,13 @@ def large_empty(like: Tensor, *shape: int) -> Tensor:
     return torch.from_numpy(np.empty(shape, f"f{like.element_size()}"))
 
 
+def own_copy(tensor: Tensor) -> Tensor:
+    """A contiguous clone."""
+    if tensor.numel() < 2**22 or tensor.dtype not in _FLOATS:
+        return tensor.clone(memory_format=torch.contiguous_format)
+    return large_empty(tensor, *tensor.shape).copy_(tensor)
+
+
 def as_array(tensor: Tensor) -> np.ndarray:
     """A contiguous NumPy view or copy of a CPU tensor."""
     return np.ascontiguousarray(tensor.numpy(force=True))

@@ -2,16 +2,18 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from torchdensity._kernels.formulas import Kernel
 from torchdensity._runtime.progress import warn
-from torchdensity._runtime.tensors import widest_float
+from torchdensity._runtime.tensors import as_array, cast, widest_float
 
-_CHUNK_ELEMENTS = 2**19
+_CHUNK_ELEMENTS, _MANY_COLUMNS = 2**19, 16
+_Values = TypeVar("_Values", Tensor, np.ndarray)
 
 
 class DegenerateDataWarning(UserWarning):
@@ -73,23 +75,25 @@ def measure_spread(
     if counts is not None:
         counts = counts.to(wide)
         weights = counts if weights is None else weights * counts
-    origin = data[0 if weights is None else weights.argmax()].to(wide)
+    origin = cast(data[0 if weights is None else weights.argmax()], wide)
     step = max(256, _CHUNK_ELEMENTS // data.shape[1])
     for start in range(0, len(data), step):
-        offsets = data[start : start + step] - origin
+        # With the rows along the last axis, a few columns still fill the vectors.
+        columns = data[start : start + step].T
+        out = origin.new_empty(columns.shape) if len(columns) < _MANY_COLUMNS else None
+        offsets = torch.sub(columns, origin[:, None], out=out)
         if weights is None:
-            weight, concentration = float(len(offsets)), 1 / len(offsets)
-            shares = offsets.new_full((len(offsets),), concentration)
+            weight, mean = float(offsets.shape[1]), offsets.mean(1, keepdim=True)
+            offsets, concentration = offsets.sub_(mean).mul_(weight**-0.5), 1 / weight
         else:
             shares = weights[start : start + step].to(wide)
             if not (weight := float(shares.sum())):
                 continue
             shares = shares / weight
             each = shares if counts is None else shares / counts[start : start + step].clamp_min(1)
-            concentration = float(shares @ each)
-        mean = shares @ offsets
-        offsets -= mean
-        scatter = (offsets.mT * shares) @ offsets if full else shares @ offsets.square_()
+            concentration, mean = float(shares @ each), offsets @ shares[:, None]
+            offsets.sub_(mean).mul_(shares.sqrt_())
+        mean, scatter = mean[:, 0], offsets @ offsets.T if full else offsets.square_().sum(1)
         part = Spread(origin, weight, concentration, mean, scatter)
         spread = part if spread is None else merge_spreads(spread, part)
     assert spread is not None
@@ -105,14 +109,14 @@ def merge_spreads(one: Spread, other: Spread) -> Spread:
     return Spread(one.origin, weight, concentration, one.mean + gap * share, scatter)
 
 
-def is_constant(means: Tensor, variances: Tensor, dtype: torch.dtype) -> Tensor:
+def is_constant(means: _Values, variances: _Values, dtype: torch.dtype) -> _Values:
     """Which columns vary by no more than arithmetic in ``dtype`` would make a constant vary."""
-    return variances.sqrt() <= max(2 * torch.finfo(dtype).eps, 1e-13) * means.abs()
+    return variances**0.5 <= max(2 * torch.finfo(dtype).eps, 1e-13) * abs(means)
 
 
-def constant_widths(means: Tensor) -> Tensor:
+def constant_widths(means: _Values) -> _Values:
     """So narrow that any other value is an outlier, yet wider than float32's rounding."""
-    return 1e-6 * means.abs().masked_fill(means == 0, 1.0)
+    return 1e-6 * (abs(means) + (means == 0))
 
 
 def no_spread() -> ValueError:
@@ -122,34 +126,34 @@ def no_spread() -> ValueError:
     )
 
 
-def usable_covariance(spread: Spread, dtype: torch.dtype) -> tuple[Tensor, Tensor, list[int]]:
+def usable_covariance(
+    spread: Spread, dtype: torch.dtype
+) -> tuple[np.ndarray, np.ndarray, list[int]]:
     """The covariance (or variances) made positive definite, a mask of the constant axes, and all
     the axes that needed help. ``dtype`` is the data's."""
-    covariance, means = spread.covariance, spread.origin + spread.mean
+    covariance, means = as_array(spread.covariance), as_array(spread.origin + spread.mean)
     variance = covariance.diagonal() if covariance.ndim == 2 else covariance
-    if not float(variance.max()) < math.inf:
+    if not variance.max() < math.inf:
         raise ValueError("bandwidth: the variance of X overflows; rescale X")
     degenerate = constant = is_constant(means, variance, dtype)
-    if covariance.ndim == 1 and not constant.any():
-        return variance, constant, []
     if constant.all():
         raise no_spread()
-    variance = torch.where(constant, constant_widths(means).square(), variance)
-    if covariance.ndim == 1:
-        return variance, constant, degenerate.nonzero().flatten().tolist()
-    covariance = covariance.masked_fill(constant | constant[:, None], 0).diagonal_scatter(variance)
-    deviations = variance.sqrt()
-    values, vectors = torch.linalg.eigh((covariance / deviations / deviations[:, None]).cpu())
-    # A direction is flat if it holds no more than the rounding of the data, or of these sums.
-    rounding = (
-        torch.finfo(dtype).eps * (means.abs() / deviations + 1).masked_fill(constant, 0).cpu()
-    )
-    summing = 200 * torch.finfo(values.dtype).eps * len(values) ** 0.5
-    flat = values < (4 * rounding.square() @ vectors.square()).clamp_min(summing)
-    if flat.any():
-        degenerate = degenerate | (vectors[:, flat].square().sum(1) > 1e-4).to(constant.device)
-        covariance = torch.diag(variance)
-    return covariance, constant, degenerate.nonzero().flatten().tolist()
+    if constant.any():
+        variance = np.where(constant, constant_widths(means * constant) ** 2, variance)
+        apart = constant | constant[:, None] if covariance.ndim == 2 else None
+        covariance = variance if apart is None else np.where(apart, np.diag(variance), covariance)
+    if covariance.ndim == 2:
+        deviations = np.sqrt(variance)
+        correlations = torch.from_numpy(covariance / deviations / deviations[:, None])
+        values, vectors = (part.numpy() for part in torch.linalg.eigh(correlations))
+        # A direction is flat if it holds no more than the rounding of the data, or of these sums.
+        rounding = torch.finfo(dtype).eps * (np.abs(means) / deviations + 1) * ~constant
+        summing = 200 * np.finfo(values.dtype).eps * len(values) ** 0.5
+        flat = values < np.maximum(4 * rounding**2 @ vectors**2, summing)
+        if flat.any():
+            degenerate = constant | ((vectors[:, flat] ** 2).sum(1) > 1e-4)
+            covariance = np.diag(variance)
+    return covariance, constant, degenerate.nonzero()[0].tolist()
 
 
 def warn_if_degenerate(axes: list[int]) -> None:
@@ -173,5 +177,5 @@ def rule_of_thumb(rule: str, kind: str, spread: Spread, dtype: torch.dtype) -> S
     shrink = (size if rule == "scott" else size * (dim + 2) / 4) ** (-2 / (dim + 4))
     if kind == "scalar":
         covariance = covariance[~constant].mean()
-    value = covariance * shrink if kind == "full" else (covariance * shrink).sqrt()
-    return Selection(value, degenerate, spread=spread)
+    value = np.asarray(covariance * shrink if kind == "full" else (covariance * shrink) ** 0.5)
+    return Selection(torch.from_numpy(value).to(spread.scatter), degenerate, spread=spread)

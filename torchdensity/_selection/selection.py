@@ -8,7 +8,7 @@ from torch import Tensor
 from torchdensity._model.bandwidth import BANDWIDTH_TYPES, Bandwidth, read_bandwidth
 from torchdensity._model.making import make_mixture
 from torchdensity._runtime.arguments import check_choice
-from torchdensity._runtime.tensors import as_array
+from torchdensity._runtime.tensors import all_finite, as_array
 from torchdensity._selection import univariate
 from torchdensity._selection.guards import column_step, guard
 from torchdensity._selection.learning import cross_validated
@@ -23,7 +23,7 @@ _NEGLIGIBLE_WEIGHT = 1e-3
 
 def check_usable(bandwidth: Tensor, dtype: torch.dtype) -> None:
     factor = Bandwidth.of(bandwidth).factor[0]
-    if factor.ndim == 2 and not factor.isfinite().all():
+    if factor.ndim == 2 and not all_finite(factor):
         raise ValueError("bandwidth: a matrix must be finite, symmetric and positive definite")
     widths = factor.diagonal() if factor.ndim == 2 else factor
     largest = torch.finfo(dtype).max

@@ -123,6 +123,13 @@ class KernelModel(CalibratedDensity):
             return self.__dict__[name]
         return super().__getattr__(name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._was_edited() and name in self._parameter_defaults():
+            self._settle()  # Under the settings that the rows were fitted with.
+        super().__setattr__(name, value)
+        if "revision" not in self._cache:
+            self._note_rows()
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self._settle()
         super()._apply(fn, recurse)
@@ -137,6 +144,7 @@ class KernelModel(CalibratedDensity):
     # Saving
 
     def _saved_state(self) -> dict[str, Any]:
+        self._settle()
         return super()._saved_state() | {"_bandwidth": self._wide_bandwidth()}
 
     def _upgrade(self, version: int, saved: dict[str, Any]) -> None:

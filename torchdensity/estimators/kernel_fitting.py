@@ -13,6 +13,7 @@ from torchdensity._model.density import Density
 from torchdensity._model.parts import Parts
 from torchdensity._runtime.arguments import check_count, check_rtol
 from torchdensity._runtime.tensors import cast
+from torchdensity._runtime.upstream import is_transformed
 from torchdensity._selection import auto
 from torchdensity._selection.request import Request
 from torchdensity._selection.rules import Selection
@@ -114,11 +115,16 @@ class KernelEstimator(LeaveOneOutLoss):
         if resolved.selection.spread is not None:
             self._remember("spread", (resolved.selection.spread, len(request.data)))
 
-    def _made_density(self, dtype: torch.dtype, reused: bool) -> Density:
+    def _settle(self) -> None:
+        super()._settle()
         # Moved or warped centres are not the rows, so they do not follow an edit by themselves.
-        if reused and self._parts is not None and not self.trainable and self._was_edited():
+        if not is_transformed() and self._was_edited() and self._parts and not self.trainable:
             facts = {name: getattr(self, name) for name in self._COMMON_FACTS}
-            self._choose(*self._asked(self._rows(), len(self.data_), facts))
+            fitting(lambda: self._choose(*self._asked(self._rows(), len(self.data_), facts)))()
+
+    def _made_density(self, dtype: torch.dtype, reused: bool) -> Density:
+        if reused:
+            self._settle()
         return super()._made_density(dtype, reused)
 
     def _chosen(self) -> auto.Choice | None:

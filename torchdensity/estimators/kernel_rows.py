@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchdensity._runtime.labels import distinct, label_array
-from torchdensity._runtime.tensors import check_scales, check_weights
+from torchdensity._runtime.tensors import check_scales, check_weights, own_copy
 from torchdensity.estimators.density import one_per_row, sample_weights
 from torchdensity.estimators.growth import Appender
 
@@ -22,9 +22,7 @@ class Rows(NamedTuple):
     def copied(self, keep: int | None) -> "Rows":
         """The newest ``keep`` rows, in memory of their own."""
         columns = (c if c is None or keep is None else c[-keep:] for c in self)
-        data, *rest = (
-            c if c is None else c.clone(memory_format=torch.contiguous_format) for c in columns
-        )
+        data, *rest = (c if c is None else own_copy(c) for c in columns)
         assert data is not None
         return Rows(data, *rest)
 

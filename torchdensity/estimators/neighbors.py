@@ -22,7 +22,7 @@ from torchdensity._model.neighbors import (
 from torchdensity._runtime.arguments import check_choice, check_count, nan_if_no_such_row
 from torchdensity._runtime.labels import object_array
 from torchdensity._runtime.tensors import cast
-from torchdensity._runtime.upstream import is_transformed
+from torchdensity._runtime.upstream import in_trace, is_transformed
 from torchdensity.estimators.base import Estimator, like_input
 from torchdensity.estimators.density import excluded_rows
 
@@ -121,8 +121,13 @@ class NeighborsEstimator(Estimator):
         rows = torch.arange(len(self.data_), device=self.data_.device)
         return self._as_query(self.data_), self._as_given(rows)
 
-    def _lone(self, X: np.ndarray, k: object) -> tuple[np.ndarray, np.ndarray] | None:
+    def _lone(self, X: Any, k: object) -> tuple[Any, Any] | None:
         """A service's usual call, one row that needs no conversion, goes straight to the index."""
+        if type(X) is Tensor:
+            if is_transformed() or not X.is_cpu or may_differentiate(X, X) or in_trace():
+                return None
+        elif type(X) is not np.ndarray:
+            return None
         index = self._recall(torch.float32 if X.itemsize == 4 else torch.float64)
         if index is None or self._flat or self._kept is not None:
             return None
@@ -141,7 +146,7 @@ class NeighborsEstimator(Estimator):
 
         With no ``X``, the neighbours of each training row among the others.
         """
-        if type(X) is np.ndarray and exclude is None and (found := self._lone(X, n_neighbors)):
+        if exclude is None and (found := self._lone(X, n_neighbors)):
             return found if return_distance else found[1]
         if X is None:
             X, exclude = self._training_rows()

@@ -114,7 +114,7 @@ def kernel_sum(problem: Problem) -> Tensor:
         run,
         blocks,
         seconds=blocks
-        * (points + 30)
+        * (points + 150)
         * (dim + 10 + 2 * len(mirrors))
         * (2 + problem.moments)
         * 4e-10,
