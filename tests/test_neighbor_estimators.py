@@ -307,3 +307,17 @@ def test_a_sharded_bank_knows_multiples_of_a_vector(tmp_path, monkeypatch):
         torch.distributed.destroy_process_group()
     X[:6] = X[0].clone()
     torch.testing.assert_close(scores, density(X, 3, metric="cosine")(X[:6]), atol=1e-4, rtol=0)
+
+
+def test_one_query_as_a_tensor_once_the_index_is_built(dtype):
+    X, query = torch.randn(3000, 3, dtype=dtype), torch.randn(1, 3, dtype=dtype)
+    model = td.KNeighborsDensity(4).fit(X)
+    model.kneighbors(X[:64])
+    expected = (X.double() - query).norm(dim=1)[None].topk(4, largest=False)
+    for given in (query, query.double(), query.repeat(1, 2)[:, :3], query.clone().requires_grad_()):
+        distances, rows = model.kneighbors(given)
+        assert (
+            torch.equal(rows, expected.indices) and distances.requires_grad == given.requires_grad
+        )
+        torch.testing.assert_close(distances.double(), expected.values, atol=1e-6, rtol=0)
+    assert model.kneighbors(query * torch.nan)[0].isnan().all()

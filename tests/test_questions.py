@@ -214,3 +214,32 @@ def test_p_values_find_the_outliers_in_the_training_rows(model, dtype):
     torch.testing.assert_close(p, (ranks + 2).to(dtype) / 1001, atol=3e-3, rtol=0)
     assert p[7] == p.min()
     assert model.p_value(torch.stack([X[7], X[8] + 1e-3])).tolist()[0] == p[7]
+
+
+@pytest.mark.parametrize("backend_name", ["torch", "numba"])
+@pytest.mark.parametrize("kernel", ["gaussian", "logistic", "parzen", "epanechnikov", "cosine"])
+@pytest.mark.parametrize("bounds", [None, (0, 1)])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_tables_of_many_crowded_rows_equal_the_sum_over_kernels(
+    backend_name, kernel, bounds, weighted
+):
+    """A few queries are summed kernel by kernel, which the other tests check against quadrature."""
+    X, x = (
+        torch.rand(6000, dtype=torch.float64) ** 2,
+        torch.rand(5000, dtype=torch.float64) * 1.4 - 0.2,
+    )
+    x[:3] = torch.tensor([math.nan, math.inf, -math.inf])
+    kde = td.KernelDensity(0.07, kernel, bounds=bounds, trainable=True)
+    kde.fit(X, sample_weight=torch.rand(6000) if weighted else None)
+    few = kde.cdf(x[:40])
+    with td.use_backend(backend_name):
+        with torch.no_grad():
+            many, shares = kde.cdf(x), torch.linspace(1e-4, 1 - 1e-4, 5000, dtype=torch.float64)
+            torch.testing.assert_close(kde.cdf(kde.icdf(shares)), shares, atol=1e-11, rtol=0)
+        followed = kde.cdf(x[1:])
+    torch.testing.assert_close(many[:40], few, atol=1e-11, rtol=0, equal_nan=True)
+    slopes = [
+        torch.autograd.grad(values.sum(), kde.log_stretch)
+        for values in (followed[2:39], kde.cdf(x[3:40]))
+    ]
+    torch.testing.assert_close(*slopes, atol=1e-8, rtol=1e-6)

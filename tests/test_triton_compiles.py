@@ -80,6 +80,18 @@ def test_nearest_fits(architecture, dim, k, dtype, extras):
     assert report.tensor_cores == (architecture in (86, 100))
 
 
+def test_a_warp_between_mirrors_fits():
+    model = td.KernelDensity("scott", warp=True, bounds=(0, None)).fit(torch.randn(99).exp() ** 2)
+    reports = {}
+
+    def compile_instead(kernel, *launch):
+        reports[kernel.fn.__name__] = triton_report.report_on(kernel, *launch)
+
+    with stand_in("cuda", compile_instead) as mode, triton_report.targeting(80):
+        model.to(mode.device)(torch.ones(1, device=mode.device))
+    assert_fits(reports["warp_kernel"], 80)
+
+
 @pytest.mark.parametrize(
     ("architecture", "name"),
     [

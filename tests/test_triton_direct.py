@@ -117,14 +117,15 @@ def test_a_fitted_matrix(gpu, kernel, dtype, offset):
     assert_meets_contract(value[2:], query[2:], data, matrix, kernel)
 
 
+@pytest.mark.parametrize("rule", [{}, {"bandwidth": "scott", "warp": True}])
 @pytest.mark.parametrize("bounds", [None, [None, None, (0, None)]])
-def test_the_default_estimate_is_the_same_as_on_the_host(gpu, dtype, bounds):
+def test_a_warped_estimate_is_the_same_as_on_the_host(gpu, dtype, bounds, rule):
     rows = torch.randn(240, 3, dtype=dtype)
     rows[:, 1], rows[:, 2] = rows[:, 1] + 4 * rows[:, 0] ** 2, (2 * rows[:, 2]).exp()
     query = rows[:9] + 0.01
     query[0, 2], query[1, 0], query[2, 2], query[3, 2] = math.nan, math.inf, math.inf, 0.0
     with td.use_backend("torch"):
-        model = td.KernelDensity(bounds=bounds).fit(rows)
+        model = td.KernelDensity(bounds=bounds, **rule).fit(rows)
         expected = model(query).cpu()
     assert model._density().warp is not None
     with gpu() as mode:

@@ -10,7 +10,7 @@ from benchmarks.harness import Contender, Job
 from benchmarks.scoring import contract_checker
 
 
-def cost(device, feature, dim, n, kernel="gaussian", dtype="float32"):
+def cost(device, feature, dim, n, kernel="gaussian", dtype="float32", auto=False):
     """Fit + one question at n queries, on data that fills the unit cube up to its walls."""
     x, q = torch.rand(2, n, dim, device=device, dtype=getattr(torch, dtype))
     if feature == "sphere":
@@ -20,7 +20,7 @@ def cost(device, feature, dim, n, kernel="gaussian", dtype="float32"):
     )
 
     def model(**options):
-        return td.KernelDensity(h, kernel, **options).fit(x)
+        return td.KernelDensity("auto" if auto else h, kernel, **options).fit(x)
 
     jobs = {
         "bounds": lambda: model(bounds=[(0, 1)] + [None] * (dim - 1))(q),
