@@ -7,6 +7,7 @@ from types import ModuleType
 
 import numpy as np
 import torch
+from numpy.polynomial import Chebyshev, Polynomial
 from torch import Tensor
 
 from torchdensity._engine.dispatch import choose_backend
@@ -25,13 +26,21 @@ _CROWDED_CELL = 100
 
 @functools.cache
 def _chebyshev(count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Nodes in (-1, 1), and the matrix that turns values there into coefficients of powers."""
+    """Nodes in (-1, 1), and the matrix that turns values there into a Chebyshev series."""
     nodes = np.cos(np.pi * (np.arange(count) + 0.5) / count)
-    return nodes, np.linalg.inv(np.vander(nodes, increasing=True))
+    return nodes, np.linalg.inv(np.polynomial.chebyshev.chebvander(nodes, count - 1))
 
 
-_NODES, _VALUES_TO_POWERS = _chebyshev(_MOST_NODES)
-_INTEGRATE = np.polynomial.polynomial.polyint(_VALUES_TO_POWERS, lbnd=-1)[::-1].copy()
+_NODES, _VALUES_TO_SERIES = _chebyshev(_MOST_NODES)
+
+
+@functools.cache
+def _integrals() -> np.ndarray:
+    """For each term of a series, the powers of its integral from -1, highest first."""
+    table = np.zeros((_MOST_NODES, _MOST_NODES + 1))
+    for k, row in enumerate(table):
+        row[-k - 2 :] = Chebyshev.basis(k).integ(lbnd=-1).convert(kind=Polynomial).coef[::-1]
+    return table
 
 
 def _loops(values: Tensor, *others: Tensor) -> ModuleType:
@@ -65,8 +74,8 @@ def _density_at(mixture: Mixture, parts: WideParts, x: Tensor) -> Tensor:
     if not shared or cells * _CROWDED_CELL > len(centres) or mixture.inside is not None:
         return mixture.log_prob(x[None, :, None])[0].exp()
     places = ((centres[:, 0] - least) / size).clamp_max(math.nextafter(cells, 0))
-    powers = _loops(places, shares).cell_powers(places, shares, cells, _MOST_NODES)
-    weights = torch.nn.functional.pad(powers @ x.new_tensor(_VALUES_TO_POWERS), (0, 0, 1, 1))
+    moments = _loops(places, shares).cell_moments(places, shares, cells, _MOST_NODES)
+    weights = torch.nn.functional.pad(moments @ x.new_tensor(_VALUES_TO_SERIES), (0, 0, 1, 1))
     signs, shifts = x.new_tensor(mixture.axes[0].maps(reach * size)).T
     at = (torch.addcmul(shifts, signs, x[:, None]) - least) / size
     owners, images = ((at > -reach) & (at < cells + reach)).nonzero(as_tuple=True)
@@ -86,7 +95,11 @@ class PanelTable:
         halves = edges.diff()[:, None] / 2
         points = torch.addcmul(edges[:-1, None], halves, edges.new_tensor(_NODES + 1))
         density = _density_at(mixture, parts, points.flatten()).reshape(points.shape)
-        powers = (density * halves) @ edges.new_tensor(_INTEGRATE).T
+        powers = (
+            (density * halves)
+            @ edges.new_tensor(_VALUES_TO_SERIES).T
+            @ edges.new_tensor(_integrals())
+        )
         self._table = edges, powers, torch.nn.functional.pad(powers.sum(1).cumsum(0), (1, 0))
 
     def cdf(self, x: Tensor) -> Tensor:
@@ -100,7 +113,7 @@ class PanelTable:
 
 @functools.cache
 def _tails(kernel: Kernel) -> np.ndarray:
-    """As ``compact_values`` takes them, with no more powers than the kernel's tail needs."""
+    """As ``compact_values`` takes them, with no more terms than the kernel's tail needs."""
 
     def tail(r: np.ndarray) -> np.ndarray:
         assert kernel.tail is not None
@@ -108,19 +121,19 @@ def _tails(kernel: Kernel) -> np.ndarray:
 
     t = np.linspace(-1, 1, 41)
     for count in range(2, _MOST_NODES + 1):
-        nodes, to_powers = _chebyshev(count)
-        fitted = np.polynomial.polynomial.polyval(t, to_powers @ tail((nodes + 1) / 2))
+        nodes, to_series = _chebyshev(count)
+        fitted = np.polynomial.chebyshev.chebval(t, to_series @ tail((nodes + 1) / 2))
         if np.abs(fitted - tail((t + 1) / 2)).max() < 1e-14:
             break
     runs = zip((-1, 0, 0, 1), (-1, -1, 1, 1), strict=True)
     values = [side * tail(side * (cell + (nodes[:, None] - nodes) / 2)) for cell, side in runs]
-    return to_powers @ np.array(values) @ to_powers.T
+    return to_series @ np.array(values) @ to_series.T
 
 
 def piecewise_cdf(mixture: Mixture, parts: WideParts) -> Callable[[Tensor], Tensor]:
     """For a compact kernel, whose tail is a polynomial (or as good as one) on each side.
 
-    Sums of the powers of sorted points then give the mass of any run of them at once.
+    Running moments of the sorted points then give the mass of any run of them at once.
     """
     (axis,), kernel, shares = mixture.axes, named_kernel(mixture.kernel), parts.shares
     data, span = parts.centres[:, 0], parts.widths[0, 0] * kernel.reach

@@ -57,15 +57,17 @@ def _evenly_spread(mixture: Mixture, size: int, seed: int) -> Tensor:
     """Samples from Sobol points, whose shares of a region err several times less than random ones."""
     centres, shares, _ = probability.wide_parts(mixture)
     engine = torch.quasirandom.SobolEngine(1 + centres.shape[1], scramble=True, seed=seed % 2**63)
-    cube = engine.draw(size, dtype=torch.float64).clamp_(1e-7, 1 - 1e-7).to(centres)
+    cube = engine.draw(size, dtype=torch.float32).clamp_(1e-7, 1 - 1e-7).to(centres.device)
     rows = (cube[:, 0] * (len(centres) if mixture.weights is None else size)).long()
     if mixture.weights is not None:
         # Each of ``size`` equal strata holds one point, which sorts them, and that speeds the search.
-        ordered = cube.new_zeros(size).index_copy_(0, rows, cube[:, 0])
+        ordered = shares.new_zeros(size).index_copy_(0, rows, cube[:, 0].to(shares))
         rows = torch.searchsorted(shares.cumsum(0)[:-1], ordered, right=True)[rows]
     noise, scales = cube.mul_(2).sub_(1).erfinv_()[:, 1:] * math.sqrt(2), mixture.bandwidth.scales
     noise = noise if scales is None else noise * scales[0, rows, None]
-    return mixture.fold(centres.index_select(0, rows) + mixture.bandwidth.unwhiten(noise[None])[0])
+    return mixture.fold(
+        centres.index_select(0, rows) + mixture.bandwidth.unwhiten(noise[None].to(centres))[0]
+    )
 
 
 def sampled_levels(density: Density, seed: int) -> Tensor:

@@ -28,21 +28,22 @@ _ROW = 16  # holds any polynomial's coefficients
 
 
 @inner
-def _add_powers(sums: Jit, count: int, place: float, term: float) -> None:
+def _add_moments(sums: Jit, count: int, place: float, term: float) -> None:
     t = 2 * (place - np.floor(place)) - 1
+    before = term * t
     for k in range(count):
         sums[k] += term
-        term *= t
+        before, term = term, 2 * t * term - before
 
 
 @entry
 def _fill_cells(places: Jit, shares: Jit, sums: Jit) -> None:
     count = sums.shape[1]
     for i in range(len(places)):
-        _add_powers(pointer(sums, int(places[i]) * count), count, places[i], shares[i])
+        _add_moments(pointer(sums, int(places[i]) * count), count, places[i], shares[i])
 
 
-def cell_powers(places: Tensor, shares: Tensor, cells: int, count: int) -> Tensor:
+def cell_moments(places: Tensor, shares: Tensor, cells: int, count: int) -> Tensor:
     sums = np.zeros((cells, count))
     _fill_cells(as_array(places), as_array(shares), sums)
     return torch.from_numpy(sums)
@@ -135,7 +136,7 @@ def _sweep(
     places: Jit, shares: Jit, at: Jit, order: Jit, tails: Jit, cells: Jit, below: Jit, work: Jit,
     cursors: Jit, out: Jit, first: int, last: int,
 ) -> None:  # fmt: skip
-    """Three cursors, a cell apart, keep the sums of powers of what they have passed in their cells.
+    """Three cursors, a cell apart, keep the moments of what they have passed in their cells.
 
     ``cells`` has two empty ones at each end, and ``below`` the weight before each.
     """
@@ -156,7 +157,7 @@ def _sweep(
         for side in range(3):
             i, limit = cursors[side], here + (side - 1)
             while i < len(places) and places[i] < limit:
-                _add_powers(pointer(sums, side * _ROW), count, places[i], shares[i])
+                _add_moments(pointer(sums, side * _ROW), count, places[i], shares[i])
                 i += 1
             cursors[side] = i
         table = pointer(tails, 0)
@@ -171,9 +172,10 @@ def _sweep(
                 + load_some(table, (3 * count + k) * _ROW, _ROW) * sums[2 * _ROW + k]
             )
         store(sums, 3 * _ROW, total)
-        t, value = 2 * (here - cell) - 1, 0.0
+        t, value, later = 2 * (here - cell) - 1, 0.0, 0.0
         for k in range(count - 1, -1, -1):
-            value = value * t + sums[3 * _ROW + k]
+            later, value = value, 2 * t * value - later + sums[3 * _ROW + k]
+        value -= t * later
         out[order[turn]] = value + (below[cell + 2] + sums[_ROW])
 
 

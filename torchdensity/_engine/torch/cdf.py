@@ -10,18 +10,19 @@ NEWTON_STEPS, SETTLED_STEP = 12, 1e-6  # The error after a step is about its squ
 _CHUNK = 2**14
 
 
-def _powers(places: Tensor, count: int) -> Tensor:
-    t, powers = 2 * (places - places.detach().floor()) - 1, [torch.ones_like(places)]
-    while len(powers) < count:
-        powers.append(powers[-1] * t)
-    return torch.stack(powers, 1)
+def _chebyshev(places: Tensor, count: int) -> Tensor:
+    t = 2 * (places - places.detach().floor()) - 1
+    values = [torch.ones_like(t), t]
+    while len(values) < count:
+        values.append(2 * t * values[-1] - values[-2])
+    return torch.stack(values, 1)
 
 
-def cell_powers(places: Tensor, shares: Tensor, cells: int, count: int) -> Tensor:
-    """(cells, count): in each cell, the sums of share * t^k."""
+def cell_moments(places: Tensor, shares: Tensor, cells: int, count: int) -> Tensor:
+    """(cells, count): in each cell, the sums of share * T_k(t), for Chebyshev's polynomials."""
     sums = places.new_zeros(cells, count)
     for some, own in zip(places.split(8 * _CHUNK), shares.split(8 * _CHUNK), strict=True):
-        sums = sums.index_add(0, some.detach().long(), _powers(some, count) * own[:, None])
+        sums = sums.index_add(0, some.detach().long(), _chebyshev(some, count) * own[:, None])
     return sums
 
 
@@ -62,15 +63,15 @@ def compact_values(places: Tensor, shares: Tensor, at: Tensor, tails: Tensor) ->
     """The mass below ``at`` of kernels one cell in reach, on ascending ``places``.
 
     Cell edges and the query cut the kernels in reach into four runs. ``tails`` (4, count, count)
-    turns a run's sums of powers into a polynomial in the query's own t.
+    turns a run's moments into a Chebyshev series in the query's own t.
     """
     count = tails.shape[1]
-    running = (_powers(places, count) * shares[:, None]).cumsum(0)
+    running = (_chebyshev(places, count) * shares[:, None]).cumsum(0)
     running, parts = torch.nn.functional.pad(running, (0, 0, 1, 0)), []
     for some in at.split(_CHUNK):
         cell = some.detach().floor()
         cuts = torch.stack([some - 1, cell, some, cell + 1, some + 1], 1).detach()
         totals = running[torch.searchsorted(places.detach(), cuts)]
         polynomials = totals.diff(dim=1).flatten(1) @ tails.flatten(0, 1)
-        parts.append(totals[:, 2, 0] + (polynomials * _powers(some, count)).sum(1))
+        parts.append(totals[:, 2, 0] + (polynomials * _chebyshev(some, count)).sum(1))
     return torch.cat(parts)
