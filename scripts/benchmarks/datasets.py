@@ -10,10 +10,12 @@ CLUSTERS = 30
 
 
 def table(name):
-    """A CSV file's numeric columns, without any label."""
+    """A NumPy file, or a CSV file's numeric columns without any label."""
     folder = os.environ.get("TORCHDENSITY_DATA")
     if folder is None:
         raise FileNotFoundError(f"set TORCHDENSITY_DATA to a folder that holds {name}.csv")
+    if (array := Path(folder) / f"{name}.npy").exists():
+        return np.load(array).astype(np.float64)
     with (Path(folder) / f"{name}.csv").open() as file:
         columns = [i for i, c in enumerate(next(file).strip().split(",")) if c != "label"]
         return np.loadtxt(file, delimiter=",", usecols=columns, ndmin=2)
