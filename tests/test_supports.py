@@ -79,6 +79,16 @@ def test_many_walls(dtype, seed, dim, width, offset, loaded):
     assert ((actual - expected).abs() <= allowed_error(expected, depth, dtype)).all()
 
 
+def test_walls_with_scales_of_every_size(backend, dtype):
+    data, query = torch.rand(30, 1, dtype=dtype), torch.rand(20, 1, dtype=dtype)
+    scales = torch.logspace(-5, 0.5, 30, dtype=dtype)
+    kde = td.KernelDensity(0.1, bounds=(0, 1)).fit(data, sample_scale=scales)
+    images, count = with_images(data, ["both"], 4)
+    assert_meets_contract(
+        kde(query) - math.log(count), query, images, 0.1, scales=scales.repeat(count)
+    )
+
+
 def test_bounds(backend):
     kde = td.KernelDensity(0.5, bounds=[(0, None)]).fit(torch.tensor([0.1]))
     assert kde([0, -1e-9]).exp().tolist() == pytest.approx([1.564171, 0])

@@ -119,13 +119,13 @@ class FoldedMixture(Mixture):
     def _axis_maps(self) -> list[list[tuple[float, float]]]:
         """Along each axis, those that can matter to any query under a Gaussian kernel."""
         lengths = self.start.new_tensor([axis.length for axis in self.axes])
-        limits = ((lengths / self.narrowest).square() + 2 * self._margin(lengths)).sqrt()
-        reaches = (limits * self.widest).tolist()
+        # The query itself is at most a length from any point.
+        reaches = lengths.hypot(self.widest * math.sqrt(2 * self._margin(lengths))).tolist()
         return [axis.maps(reach) for axis, reach in zip(self.axes, reaches, strict=True)]
 
     @functools.cached_property
     def _every_image(self) -> _EveryImage | None:
-        """Those that can matter to any query, if those can serve."""
+        """Those that can matter to any query, if they are few."""
         if self.kernel != "gaussian" or self.bandwidth.is_matrix:
             return None
         maps = self._axis_maps()
