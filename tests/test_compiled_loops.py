@@ -49,6 +49,22 @@ def test_small_calls_never_wait_and_later_ones_find_the_loops(tmp_path):
     assert run(SMALL_CALLS, tmp_path) == ("numba True", "")
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="is about Linux's scheduler")
+def test_the_background_compiler_gives_way_and_is_out_of_ctrl_cs_reach(tmp_path):
+    """Priorities count only within a session."""
+    program = """
+        import os, subprocess, torchdensity as td
+        start, started = subprocess.Popen, []
+        subprocess.Popen = lambda *a, **k: started.append(start(*a, **k)) or started[-1]
+        td.functional.kde_log_prob(torch.randn(5, 2), torch.randn(9, 2), 0.5)
+        child = started[-1].pid
+        lower = os.getpriority(os.PRIO_PROCESS, child) == min(os.nice(0) + 10, 19)
+        print(lower, os.getsid(child) == os.getsid(0), os.getpgid(child) != os.getpgid(0))
+        os.kill(child, 9)
+    """
+    assert run(program, tmp_path, background="1")[0] == "True True True"
+
+
 def test_a_wait_is_announced_once_and_damaged_code_is_compiled_again(tmp_path):
     result, said = run(BINS + BINS, tmp_path)
     assert result.splitlines() == ["[-1.0, 3.0]"] * 2 and said.count("compiling") == 1

@@ -105,9 +105,13 @@ def _compile_in_background(loops: Loops) -> None:
             stderr=subprocess.DEVNULL,
             cwd=folder,
             env=os.environ | {"PYTHONPATH": paths},
-            start_new_session=True,
+            # Out of Ctrl-C's reach. In a session of its own, Linux would ignore its low priority,
+            # and each of torch's operations would wait for the core that it had taken.
+            process_group=0,
         )
         threading.Thread(target=process.wait, daemon=True).start()
+        if hasattr(os, "setpriority"):
+            os.setpriority(os.PRIO_PROCESS, process.pid, os.getpriority(os.PRIO_PROCESS, 0) + 10)
 
 
 def _compile_wanted() -> None:
@@ -115,8 +119,6 @@ def _compile_wanted() -> None:
     folder = code_store.writable_folder()
     assert folder is not None
     claim = folder / code_store.file_name("compiler")
-    if hasattr(os, "nice"):
-        os.nice(10)
     try:
         while order := next(folder.glob("wanted-*"), None):
             claim.touch()
