@@ -17,7 +17,7 @@ from torchdensity._kernels.lookup import named_kernel
 from torchdensity._model.mixture import Mixture
 from torchdensity._model.probability import WideParts, effective_reach
 from torchdensity._runtime.tensors import as_array, ascending, in_ascending_order
-from torchdensity._runtime.upstream import in_forward_mode, is_transformed
+from torchdensity._runtime.upstream import is_followed
 
 _MOST_NODES = 14
 # Fewer points than this to a cell are summed more cheaply as they are.
@@ -44,8 +44,7 @@ def _integrals() -> np.ndarray:
 
 
 def _loops(values: Tensor, *others: Tensor) -> ModuleType:
-    recording = torch.is_grad_enabled() and any(x.requires_grad for x in (values, *others))
-    if recording or is_transformed() or in_forward_mode():
+    if is_followed(values, *others):
         return in_torch
     return choose_backend("cdf", others[0], 100 * len(values)).loops
 

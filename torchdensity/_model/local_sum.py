@@ -10,7 +10,7 @@ from torchdensity._engine.local.shapes import Accuracy, DenseShapes, Kernels, Qu
 from torchdensity._engine.problem import TAIL_TOLERANCE, TOLERANCE
 from torchdensity._model.local import LocalCovariances
 from torchdensity._runtime.tensors import all_finite, cast
-from torchdensity._runtime.upstream import in_forward_mode, is_transformed
+from torchdensity._runtime.upstream import is_followed, is_transformed
 
 
 def _known_finite(values: Tensor) -> bool:
@@ -72,12 +72,9 @@ class LocalSum:
     def fused(self, query: Tensor, query_ids: Tensor | None, normaliser: float) -> Tensor | None:
         """``log_sum`` less the normaliser in the fewest launches, or None if that way does not suit."""
         kernels = self._kernels
-        if query.is_cpu or is_transformed() or in_forward_mode():
+        if query.is_cpu or is_followed(query, *kernels.tensors()):
             return None
-        recording = torch.is_grad_enabled() and any(
-            values.requires_grad for values in (query, *kernels.tensors())
-        )
-        if recording or not isinstance(kernels.shapes, DenseShapes):
+        if not isinstance(kernels.shapes, DenseShapes):
             return None
         queries, accuracy = Queries(query, query_ids), self._accuracy(query)[1]
         return dense.log_densities(

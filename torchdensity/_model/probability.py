@@ -13,7 +13,10 @@ from torchdensity._kernels.lookup import named_kernel
 from torchdensity._model.gaussian_boxes import box_masses
 from torchdensity._model.mixture import Mixture
 from torchdensity._model.space import Axis
-from torchdensity._runtime.upstream import in_forward_mode, in_func_transform, is_transformed
+from torchdensity._runtime.upstream import (
+    in_func_transform,
+    is_followed,
+)
 
 _CHUNK_ELEMENTS = 2**17
 
@@ -98,9 +101,8 @@ def box_probability(mixture: Mixture, low: Tensor, high: Tensor) -> Tensor:
     if mixture.bandwidth.correlated and low.shape[1] > 1:
         return _correlated(mixture, low, high).clamp_max(1)
     kernel, (centres, shares, widths) = named_kernel(mixture.kernel), wide_parts(mixture)
-    recording = torch.is_grad_enabled() and any(x.requires_grad for x in (low, high, widths))
-    fusible = kernel is GAUSSIAN and not (mixture.space.axes or recording or is_transformed())
-    if fusible and not in_forward_mode() and centres.is_cpu:
+    fusible = kernel is GAUSSIAN and centres.is_cpu and not mixture.space.axes
+    if fusible and not is_followed(low, high, widths):
         fused = compiled_backend("boxes", centres, 100 * len(low) * centres.numel())
         if fused is not None:
             return fused.loops.box_sums(low, high, centres, widths, shares).clamp_max(1)

@@ -75,6 +75,12 @@ def is_transformed() -> bool:
     return torch.compiler.is_compiling() or in_func_transform()
 
 
+def is_followed(*tensors: Tensor) -> bool:
+    """Whether a derivative or a transform may follow these, which a plain loop would lose."""
+    recording = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    return recording or is_transformed() or in_forward_mode()
+
+
 def revision(tensor: Tensor) -> Hashable:
     """Differs after any write to the tensor. Without torch's counter it always differs."""
     try:
