@@ -11,7 +11,7 @@ from torchdensity._engine.mean_job import Job, Pulls, Sums, Upstream, Wanted
 from torchdensity._engine.problem import empty_unit
 from torchdensity._engine.tiles import Schedule, TileShape, make_schedule, sort_both, unsort
 from torchdensity._engine.triton import layout
-from torchdensity._engine.triton.formulas import KERNELS_DIGEST, jitted
+from torchdensity._engine.triton.formulas import profile
 from torchdensity._engine.triton.layout import Launch, as_constants, on_device_of, padded
 from torchdensity._engine.triton.mean_kernel import gradient_kernel, mean_kernel
 
@@ -29,6 +29,8 @@ class Spec(NamedTuple):
     shape: Any
     slope: Any
     source: str  # Triton's disk cache does not look inside the three functions
+    gaussian: bool
+    compact: bool
     max_norm: bool
     edge: float
     empty_unit: float
@@ -97,9 +99,7 @@ def arrange(job: Job) -> Arranged:
     run = min(max(triton.next_power_of_2(max(job.value_count, 1)), least), most)
     runs = triton.cdiv(job.value_count, run)
     spec = Spec(
-        *(jitted(kernel.exponent), jitted(kernel.shape), jitted(kernel.slope), KERNELS_DIGEST),
-        max_norm=kernel.max_norm,
-        edge=min(kernel.edge(problem.dtype), torch.finfo(problem.dtype).max),
+        *profile(kernel, problem.dtype),
         empty_unit=empty_unit(problem.dtype),
         log_share=math.log(problem.prunable_share),
         dim=dim,
