@@ -129,6 +129,7 @@ def test_every_launch_of_a_call_fits(architecture, name, monkeypatch):
         value = check.run(query, data)
         if check.gradients:
             value.sum().backward()
-    assert len(reports) >= 2
+    in_two_launches = ("a warp and a matrix bandwidth", "tiled sums in 3 dimensions")
+    assert len(reports) >= (2 if name in in_two_launches else 3)
     for report in reports:
         assert_fits(report, architecture)
